@@ -1,0 +1,1 @@
+"""Types, argument checks, the dtype policy and numerics that everything else shares."""

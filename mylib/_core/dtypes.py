@@ -1,0 +1,66 @@
+"""The dtype policy: compute in float32 or better, and leave what is not a real or complex array."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is an array, a Python number or the description of an array."""
+    return hasattr(leaf, "dtype") or isinstance(leaf, int | float | complex)
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether a leaf holds real or complex floating-point numbers."""
+    return is_array(leaf) and _is_inexact_dtype(_dtype(leaf))
+
+
+def is_numeric(leaf: Any) -> bool:
+    """Whether arithmetic is defined on a leaf. It is not on `float0` and on PRNG keys."""
+    return is_array(leaf) and _is_numeric_dtype(_dtype(leaf))
+
+
+def _dtype(leaf: Any) -> Any:
+    return getattr(leaf, "dtype", type(leaf))
+
+
+@functools.cache
+def _is_inexact_dtype(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@functools.cache
+def _is_numeric_dtype(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) or jnp.issubdtype(dtype, jnp.bool_)
+
+
+@functools.cache
+def wide(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype in which to compute with these: float32, unless one of them needs more."""
+    kept = [np.dtype(dtype) for dtype in dtypes if np.dtype(dtype).char in "dFD"]
+    return np.result_type(np.float32, *kept)
+
+
+def promoted(first: np.dtype, second: np.dtype) -> np.dtype:
+    """The narrowest floating-point dtype that holds both, whatever JAX's promotion mode."""
+    return np.dtype(first) if first == second else wide(first, second)
+
+
+@functools.cache
+def real(dtype: DTypeLike) -> np.dtype:
+    """The dtype of the real part."""
+    return np.zeros((), dtype).real.dtype
+
+
+def cast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` with exactly this dtype, never weakly typed. It traces nothing if `x` is so already."""
+    return x if x.dtype == dtype and not x.weak_type else jax.lax.convert_element_type(x, dtype)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` in the dtype to compute in."""
+    return cast(x, wide(x.dtype))

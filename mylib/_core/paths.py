@@ -1,0 +1,63 @@
+"""Naming the places of a tree, and lining one tree up with another."""
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import jax
+from jax.tree_util import KeyPath, PyTreeDef
+
+from mylib._core.types import Tree
+
+Path: TypeAlias = tuple[Hashable, ...]
+
+
+def is_none(node: Any) -> bool:
+    """As `is_leaf`, keeps the places that hold None."""
+    return node is None
+
+
+def flatten(tree: Tree) -> tuple[list[Any], PyTreeDef]:
+    """Flattens a tree, with each None as a leaf."""
+    return jax.tree.flatten(tree, is_leaf=is_none)
+
+
+def plain(path: KeyPath) -> Path:
+    """A path as bare names and indices, which are the same whatever the containers."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def show(path: Path) -> str:
+    """A path as error messages write it."""
+    return repr("/".join(map(str, path))) if path else "the root"
+
+
+def paths_of(structure: PyTreeDef) -> list[Path]:
+    """The path of each leaf."""
+    tree = structure.unflatten(range(structure.num_leaves))
+    return [plain(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def place(structure: PyTreeDef, index: int) -> str:
+    """The path of one leaf, as error messages write it."""
+    return show(paths_of(structure)[index])
+
+
+def align(structure: PyTreeDef, tree: Tree, *, names: tuple[str, str]) -> list[Any]:
+    """What `tree` holds at each leaf of `structure`. `names` says what the two are, for errors."""
+    try:
+        return structure.flatten_up_to(tree)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{names[0]} and {names[1]} must have the same structure, but "
+            f"{_difference(structure, flatten(tree)[1], names)}."
+        ) from error
+
+
+def _difference(first: PyTreeDef, second: PyTreeDef, names: tuple[str, str]) -> str:
+    ours, theirs = set(paths_of(first)), set(paths_of(second))
+    lone = [
+        f"only {name} has {show(min(paths))}"
+        for name, paths in zip(names, (ours - theirs, theirs - ours), strict=True)
+        if paths
+    ]
+    return ", and ".join(lone) or f"their containers differ: {first!s:.200} and {second!s:.200}"

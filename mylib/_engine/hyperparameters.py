@@ -1,0 +1,72 @@
+"""Takes hyperparameters from the form that users give to the form that rules get."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mylib._core import dtypes
+from mylib._core.moments import decay_at
+from mylib._core.types import Scalar
+
+Options: TypeAlias = tuple[tuple[str, Any], ...]
+
+
+class _Average(NamedTuple):
+    weight: Any
+
+
+def average(decay: Scalar) -> _Average:
+    """Marks the decay of a running average. The rule gets it as a `Decay` for the current step."""
+    return _Average(1 - (decay if isinstance(decay, jax.Array) else np.float64(decay)))
+
+
+def unless_zero(value: Scalar) -> Scalar | None:
+    """None for a plain zero, so that a rule can leave out the term."""
+    return None if isinstance(value, int | float) and value == 0 else value
+
+
+def split(hyperparameters: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Separates options, which choose the code to run, from numbers, which never recompile it."""
+    options = {
+        name: value
+        for name, value in hyperparameters.items()
+        if isinstance(value, bool | str | None)
+    }
+    numbers = {name: value for name, value in hyperparameters.items() if name not in options}
+    return tuple(options.items()), numbers
+
+
+def evaluate(numbers: dict[str, Any], state: Any) -> dict[str, Any]:
+    """Calls the schedules. It runs outside the engine's `jit`, so they may branch in Python."""
+    return {
+        name: _as_number(value(state.count) if callable(value) else value)
+        for name, value in numbers.items()
+    }
+
+
+def at_step(numbers: dict[str, Any], step: jax.Array | None) -> dict[str, Any]:
+    """Works out each scalar once for the whole tree, in the best precision that is enabled."""
+    numbers = jax.tree.map(lambda x: dtypes.cast(jnp.asarray(x), jnp.result_type(float)), numbers)
+    return {
+        name: decay_at(value.weight, step) if isinstance(value, _Average) else value
+        for name, value in numbers.items()
+    }
+
+
+def for_leaves(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A scalar in the precision of the leaves that it will meet."""
+    if not dtypes.is_inexact(value):
+        return value
+    value = dtypes.cast(value, dtypes.real(dtype))
+    # XLA copies cheap operations, a whole schedule included, into the kernel of each leaf. It does
+    # not copy a division, so this exact one has them compiled and run once.
+    return jax.lax.div(value, jnp.where(jnp.isnan(value), value, 1))
+
+
+def _as_number(value: Any) -> Any:
+    # A Python integer need not fit in int32, and a list would be taken for a tree.
+    if isinstance(value, int):
+        return float(value)
+    return jnp.asarray(value) if isinstance(value, list) else value

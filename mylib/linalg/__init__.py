@@ -1,0 +1,3 @@
+"""Linear-algebra primitives, with hand-written derivatives."""
+
+__all__ = []

@@ -1,0 +1,101 @@
+"""Optimizers that size each leaf's step by that leaf's norm."""
+
+import jax
+import jax.numpy as jnp
+
+from mylib._core import checks
+from mylib._core.norms import norm
+from mylib._core.types import (
+    EmptyState,
+    GradientTransformationExtraArgs,
+    MaskOrFn,
+    Scalar,
+    ScalarOrSchedule,
+)
+from mylib._engine import leafwise
+from mylib.optimizers.adam import scale_by_adam
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
+
+
+def _scale_by_trust_ratio(
+    grad: jax.Array,
+    state: EmptyState,
+    param: jax.Array,
+    *,
+    min_norm: jax.Array,
+    trust_coefficient: jax.Array,
+    eps: jax.Array,
+) -> tuple[jax.Array, dict]:
+    grad_norm, param_norm = (jnp.maximum(norm([x]), min_norm) for x in (grad, param))
+    is_undefined = (grad_norm == 0) | (param_norm == 0)
+    # The ratio of the norms can overflow where the update does not.
+    direction = grad / jnp.where(is_undefined, 1, grad_norm + eps)
+    return direction * jnp.where(is_undefined, 1, trust_coefficient * param_norm), {}
+
+
+def scale_by_trust_ratio(
+    min_norm: Scalar = 0.0, trust_coefficient: Scalar = 1.0, eps: Scalar = 0.0
+) -> GradientTransformationExtraArgs:
+    """Scales each leaf's update by `trust_coefficient * |param| / (|update| + eps)`.
+
+    Both norms are taken to be at least `min_norm`. Where either is zero, the update is unchanged.
+    You et al., 2017, arXiv:1708.03888.
+    """
+    checks.non_negative(min_norm=min_norm, eps=eps)
+    checks.finite(trust_coefficient=trust_coefficient)
+    return leafwise(
+        _scale_by_trust_ratio,
+        needs_params=True,
+        min_norm=min_norm,
+        trust_coefficient=trust_coefficient,
+        eps=eps,
+    )
+
+
+def lamb(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-6,
+    eps_root: Scalar = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
+    mask: MaskOrFn | None = None,
+) -> GradientTransformationExtraArgs:
+    """LAMB: AdamW's direction, given the norm of its leaf, then the learning rate.
+
+    You et al., 2019, arXiv:1904.00962. `mask` is true for the parameters to decay.
+    """
+    return chain(
+        scale_by_adam(b1, b2, eps, eps_root),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_trust_ratio(),
+        scale_by_learning_rate(learning_rate),
+    )
+
+
+def fromage(
+    learning_rate: ScalarOrSchedule, min_norm: Scalar = 1e-6
+) -> GradientTransformationExtraArgs:
+    """Fromage: each leaf `p` moves to `(p - lr * g * |p| / |g|) / sqrt(1 + lr**2)`.
+
+    Bernstein et al., 2020, arXiv:2002.03432. Both norms are taken to be at least `min_norm`.
+    """
+    checks.finite_or_schedule(learning_rate=learning_rate)
+    step: ScalarOrSchedule
+    decay: ScalarOrSchedule
+    if callable(learning_rate):
+        step, decay = (lambda t: _step(learning_rate(t))), (lambda t: _decay(learning_rate(t)))
+    else:
+        step, decay = _step(learning_rate), _decay(learning_rate)
+    return chain(
+        scale_by_trust_ratio(min_norm), scale_by_learning_rate(step), add_decayed_weights(decay)
+    )
+
+
+def _step(rate: Scalar) -> Scalar:
+    return rate / (1 + rate**2) ** 0.5
+
+
+def _decay(rate: Scalar) -> Scalar:
+    """`1 / sqrt(1 + rate**2) - 1`, in a form that does not cancel to 0 for a small rate."""
+    return -_step(rate) * rate / (1 + (1 + rate**2) ** 0.5)

@@ -1,0 +1,35 @@
+"""The arithmetic that schedules share, arranged so that neither end loses its digits."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core.types import Scalar
+
+
+def floats(*values: ArrayLike) -> list[jax.Array]:
+    """The values in the best precision that is enabled."""
+    return [jnp.asarray(value, jnp.result_type(float)) for value in values]
+
+
+def progress(step: ArrayLike, begin: ArrayLike, length: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """The fractions of a span that are done and left. Whole steps are subtracted exactly."""
+    elapsed = jnp.clip(jnp.asarray(step) - begin, 0, length)
+    done, left, total = floats(elapsed, length - elapsed, length)
+    return done / total, left / total
+
+
+def blend(
+    start: Scalar, end: Scalar, weight: jax.Array, rest: jax.Array, power: Scalar
+) -> jax.Array:
+    """`end + (start - end) * weight**power`, given `weight` and `rest = 1 - weight`."""
+    first, last, exponent = floats(start, end, power)
+    kept = weight**exponent
+    is_early = (kept > 0.5) & (rest < 1)
+    lost = -jnp.expm1(exponent * jnp.log1p(-jnp.where(is_early, rest, 0)))
+    return jnp.where(is_early, first + (last - first) * lost, last + (first - last) * kept)
+
+
+def steps(count: Scalar) -> Scalar:
+    """A number of steps as `jit` can take it: a float where it is too large for int32."""
+    return float(count) if isinstance(count, int) and count > jnp.iinfo(jnp.int32).max else count

@@ -1,0 +1,126 @@
+"""Schedules that follow one formula."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core import checks
+from mylib._core.types import Scalar, Schedule
+from mylib.schedules._common import blend, floats, progress, steps
+
+
+def constant_schedule(value: Scalar) -> Schedule:
+    """The same value at every step."""
+    checks.finite(value=value)
+    return lambda count: value
+
+
+@jax.jit
+def _polynomial(
+    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar, begin: int, length: int
+) -> jax.Array:
+    done, left = progress(count, jnp.maximum(begin, 0), jnp.where(length > 0, length, 1))
+    return jnp.where(length > 0, blend(start, end, left, done, power), *floats(start))
+
+
+def polynomial_schedule(
+    init_value: Scalar,
+    end_value: Scalar,
+    power: Scalar,
+    transition_steps: int,
+    transition_begin: int = 0,
+) -> Schedule:
+    """`end_value + (init_value - end_value) * (1 - x)**power`, as `x` goes from 0 to 1.
+
+    `x` leaves 0 at step `transition_begin` and takes `transition_steps` to reach 1. If
+    `transition_steps` is 0 or less, there is no transition and the value stays `init_value`.
+    """
+    checks.finite(init_value=init_value, end_value=end_value)
+    checks.finite(transition_steps=transition_steps, transition_begin=transition_begin)
+    checks.non_negative(power=power)
+    span = steps(transition_begin), steps(transition_steps)
+    return lambda count: _polynomial(count, init_value, end_value, power, *span)
+
+
+def linear_schedule(
+    init_value: Scalar, end_value: Scalar, transition_steps: int, transition_begin: int = 0
+) -> Schedule:
+    """A straight line from `init_value` to `end_value`: `polynomial_schedule` with power 1.
+
+    >>> mylib.linear_schedule(1.0, 0.0, transition_steps=4)(jnp.arange(6)).round(4)
+    Array([1.  , 0.75, 0.5 , 0.25, 0.  , 0.  ], dtype=float32)
+    """
+    return polynomial_schedule(init_value, end_value, 1, transition_steps, transition_begin)
+
+
+@jax.jit
+def _cosine(count: ArrayLike, start: Scalar, end: Scalar, power: Scalar, length: int) -> jax.Array:
+    done, left = progress(count, 0, length)
+    # (1 + cos(pi * done)) / 2 and its complement, each without cancellation.
+    return blend(
+        start, end, jnp.sin(jnp.pi / 2 * left) ** 2, jnp.sin(jnp.pi / 2 * done) ** 2, power
+    )
+
+
+def cosine_between(start: Scalar, end: Scalar, length: int, exponent: Scalar) -> Schedule:
+    """Half a cosine wave from `start` to `end`."""
+    checks.non_negative(exponent=exponent)
+    return lambda count: _cosine(count, start, end, exponent, steps(length))
+
+
+def cosine_decay_schedule(
+    init_value: Scalar, decay_steps: int, alpha: Scalar = 0.0, exponent: Scalar = 1.0
+) -> Schedule:
+    """`init_value * (alpha + (1 - alpha) * c**exponent)`, where `c = (1 + cos(pi * x)) / 2`.
+
+    `x` goes from 0 to 1 over `decay_steps`. Loshchilov and Hutter, 2016, arXiv:1608.03983.
+    """
+    checks.finite(init_value=init_value, alpha=alpha)
+    checks.positive(decay_steps=decay_steps)
+    return cosine_between(init_value, alpha * init_value, decay_steps, exponent)
+
+
+@functools.partial(jax.jit, static_argnames="staircase")
+def _exponential(
+    count: ArrayLike,
+    start: Scalar,
+    end: Scalar | None,
+    rate: Scalar,
+    begin: int,
+    length: int,
+    staircase: bool,
+) -> jax.Array:
+    is_on = (length > 0) & (rate != 0)
+    elapsed = jnp.maximum(jnp.asarray(count) - jnp.maximum(begin, 0), 0)
+    whole, part = jnp.divmod(elapsed, jnp.where(is_on, length, 1))
+    first, base, periods, fraction = floats(start, rate, whole, part)
+    if not staircase:
+        periods += fraction / floats(jnp.where(is_on, length, 1))[0]
+    value = first * jnp.where(is_on, base, 1) ** periods
+    if end is not None:
+        value = jnp.where(base < 1, jnp.maximum(value, end), jnp.minimum(value, end))
+    return jnp.where(is_on, value, first)
+
+
+def exponential_decay(
+    init_value: Scalar,
+    transition_steps: int,
+    decay_rate: Scalar,
+    transition_begin: int = 0,
+    staircase: bool = False,
+    end_value: Scalar | None = None,
+) -> Schedule:
+    """`init_value * decay_rate**x`, where `x = (step - transition_begin) / transition_steps`.
+
+    With `staircase`, `x` is rounded down. The value stops at `end_value`, if there is one. If
+    `transition_steps` is 0 or less, or `decay_rate` is 0, the value stays `init_value`.
+    """
+    checks.finite(init_value=init_value, end_value=0 if end_value is None else end_value)
+    checks.finite(transition_steps=transition_steps, transition_begin=transition_begin)
+    checks.non_negative(decay_rate=decay_rate)
+    span = steps(transition_begin), steps(transition_steps)
+    return lambda count: _exponential(
+        count, init_value, end_value, decay_rate, *span, staircase=bool(staircase)
+    )
