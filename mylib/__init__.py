@@ -17,6 +17,7 @@ from mylib._core.types import (
     TransformUpdateFn,
     Updates,
 )
+from mylib.losses import softmax_cross_entropy, softmax_cross_entropy_with_integer_labels
 from mylib.optimizers import (
     ScaleByAdamState,
     ScaleByRmsState,
@@ -149,6 +150,8 @@ __all__ = [
     "selective_transform",
     "set_to_zero",
     "sgd",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_with_integer_labels",
     "trace",
     "transforms",
     "tree",

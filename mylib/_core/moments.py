@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from mylib._core.compiler import opaque
+
 
 class Decay(NamedTuple):
     """The scalars of an average that decays by `b`, at step `t`, counted from 1."""
@@ -41,6 +43,11 @@ def abs_square(x: jax.Array) -> jax.Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+def square_of_scaled(x: jax.Array, scale: float) -> jax.Array:
+    """`|x * scale|**2`, in that order."""
+    return abs_square(x * opaque(scale, x.dtype))
+
+
 def ema(average: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
     """`b * average + (1 - b) * x`."""
     return (average - decay.weight * average) + decay.weight * x
@@ -56,14 +63,14 @@ def add_square(squares: jax.Array, x: jax.Array) -> jax.Array:
     tiny = _tiny(squares)
     is_huge = squares < 0
     plain = jax.lax.select(is_huge, squares * (-1 / tiny), squares) + abs_square(x)
-    huge = jax.lax.select(is_huge, squares, squares * -tiny) - abs_square(x * tiny**0.5)
+    huge = jax.lax.select(is_huge, squares, squares * -tiny) - square_of_scaled(x, tiny**0.5)
     return jax.lax.select(jax.lax.is_finite(plain), plain, huge)
 
 
 def subtract_square(squares: jax.Array, x: jax.Array) -> jax.Array:
     """`squares - |x|**2`, or 0 where rounding would take it below that."""
     plain = jnp.maximum(squares - abs_square(x), 0)
-    huge = jnp.minimum(squares + abs_square(x * _tiny(squares) ** 0.5), 0)
+    huge = jnp.minimum(squares + square_of_scaled(x, _tiny(squares) ** 0.5), 0)
     return jax.lax.select(squares < 0, huge, plain)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import dtypes
-from mylib._core.moments import abs_square
+from mylib._core.moments import abs_square, square_of_scaled
 
 _Scaled: TypeAlias = tuple[jax.Array, jax.Array]
 
@@ -25,7 +25,7 @@ def scaled_norm(leaves: Sequence[jax.Array]) -> _Scaled:
     """Returns `norm * scale` and `scale`, a power of two that is 1 unless the norm is huge."""
     dtype = dtypes.wide(*(leaf.dtype for leaf in leaves))
     leaves = [dtypes.cast(leaf, dtype) for leaf in leaves]
-    return _scaled_norm(leaves or [jnp.zeros((), dtype)])
+    return _scaled_norm(leaves) if leaves else (jnp.zeros((), dtype), jnp.ones((), dtype))
 
 
 @jax.custom_jvp
@@ -79,14 +79,14 @@ def _on_accelerator(leaves: list[jax.Array]) -> _Scaled:
 
 @jax.jit
 def _by_second_pass(leaf: jax.Array, total: jax.Array) -> _Scaled:
-    scale = _best_scale(total)
+    scale = jax.lax.optimization_barrier(_best_scale(total))  # A constant leaf makes it constant.
     return _root(_sum_of_squares(leaf * scale.astype(leaf.dtype)), scale)
 
 
 @jax.jit
 def _in_one_pass(leaf: jax.Array) -> _Scaled:
     total, factor = _sum_of_squares(leaf), _factor(leaf)
-    shrunk, grown = _sum_of_squares(leaf * (1 / factor)), _sum_of_squares(leaf * factor)
+    shrunk, grown = (jnp.sum(square_of_scaled(leaf, scale)) for scale in (1 / factor, factor))
     scale = _best_scale(total)
     return _root(jnp.where(scale < 1, shrunk, jnp.where(scale > 1, grown, total)), scale)
 

@@ -16,6 +16,11 @@ def is_none(node: Any) -> bool:
     return node is None
 
 
+def is_hollow(node: Any) -> bool:
+    """Whether a node is None, or a `MaskedNode` from any library."""
+    return node is None or (isinstance(node, tuple) and not node)
+
+
 def flatten(tree: Tree) -> tuple[list[Any], PyTreeDef]:
     """Flattens a tree, with each None as a leaf."""
     return jax.tree.flatten(tree, is_leaf=is_none)

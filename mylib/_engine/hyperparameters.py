@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mylib._core import dtypes
+from mylib._core.compiler import computed_once
 from mylib._core.moments import decay_at
 from mylib._core.types import Scalar
 
@@ -59,10 +60,9 @@ def for_leaves(value: jax.Array, dtype: np.dtype) -> jax.Array:
     """A scalar in the precision of the leaves that it will meet."""
     if not dtypes.is_inexact(value):
         return value
-    value = dtypes.cast(value, dtypes.real(dtype))
-    # XLA copies cheap operations, a whole schedule included, into the kernel of each leaf. It does
-    # not copy a division, so this exact one has them compiled and run once.
-    return jax.lax.div(value, jnp.where(jnp.isnan(value), value, 1))
+    # Otherwise XLA reorders products with constants, which can overflow, and copies a whole
+    # schedule into the kernel of each leaf.
+    return computed_once(dtypes.cast(value, dtypes.real(dtype)))
 
 
 def _as_number(value: Any) -> Any:

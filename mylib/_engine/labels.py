@@ -84,7 +84,7 @@ def _group(
     unused = dict(zip(paths.paths_of(label_structure), values, strict=True))
 
     def ends_here(path: KeyPath, node: Any) -> bool:
-        return paths.plain(path) in unused or _is_hollow(node)
+        return paths.plain(path) in unused or paths.is_hollow(node)
 
     parts, structure = jax.tree.flatten_with_path(
         tree_structure.unflatten([...] * tree_structure.num_leaves),
@@ -96,7 +96,7 @@ def _group(
     for key_path, node in parts:
         path = paths.plain(key_path)
         label = unused.pop(path if path in unused else (*path, "value"), None)
-        if _is_hollow(node):
+        if paths.is_hollow(node):
             hollow.add(path)
         elif label is None:
             unlabelled.append(path)
@@ -114,8 +114,3 @@ def _group(
             "their outer levels."
         )
     return Grouping(structure, tuple(labels))
-
-
-def _is_hollow(node: Any) -> bool:
-    """Whether a node is None, or the `MaskedNode` of an outer mask from any library."""
-    return node is None or (isinstance(node, tuple) and not node)

@@ -144,7 +144,7 @@ def _step(
     params: Params,
     extra: staging.Extra,
 ) -> tuple[Updates, OptState]:
-    grads, structure = paths.flatten(updates)
+    grads, structure = jax.tree.flatten(updates, is_leaf=paths.is_hollow)
     stored = {
         name: paths.align(structure, getattr(state, name), names=("updates", f"state.{name}"))
         for name, _ in plan.slots
@@ -164,20 +164,24 @@ def _step(
     apply = _apply_per_leaf if plan.per_leaf else _apply_to_tree
     outputs, changed = apply(plan, inputs, _replace(state, seen), weights, hyper)
 
-    results: list[jax.Array | None] = [None] * len(grads)
     for i, output in zip(active, outputs, strict=True):
         if output.shape != grads[i].shape:
             raise ValueError(
                 f"{plan.name}: the update at {paths.place(structure, i)} would have shape "
                 f"{output.shape}, not {grads[i].shape}. Give hyperparameters as scalars."
             )
-        results[i] = output
+        grads[i] = output
     for name, leaves in stored.items():
         for i, value in zip(active, changed.pop(name), strict=True):
+            if jnp.iscomplexobj(value) and not jnp.iscomplexobj(leaves[i]):
+                raise ValueError(
+                    f"{plan.name}: the gradient at {paths.place(structure, i)} is complex, but "
+                    f"state.{name} is real. Call init with complex parameters."
+                )
             leaves[i] = dtypes.cast(value, leaves[i].dtype)
         kept[name] = structure.unflatten(leaves)
     kept |= {name: dtypes.cast(value, kept[name].dtype) for name, value in changed.items()}
-    return structure.unflatten(results), _replace(state, kept)
+    return structure.unflatten(grads), _replace(state, kept)
 
 
 def _apply_to_tree(
@@ -202,7 +206,7 @@ def _active_leaves(
     plan: _Plan, structure: PyTreeDef, grads: list[Any], stored: dict[str, list[Any]]
 ) -> list[int]:
     """The leaves that have a gradient and are not integers."""
-    active = [i for i, grad in enumerate(grads) if grad is not None]
+    active = [i for i, grad in enumerate(grads) if not paths.is_hollow(grad)]
     for name, leaves in stored.items():
         for i in active:
             shape = getattr(leaves[i], "shape", None)

@@ -60,7 +60,7 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
         members[name] = member
 
     def init(params: Params) -> OptState:
-        return collections.OrderedDict((name, m.init(params)) for name, m in members.items())
+        return {name: member.init(params) for name, member in members.items()}
 
     def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
         if not isinstance(state, dict) or state.keys() != members.keys():

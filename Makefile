@@ -1,0 +1,36 @@
+# Each target sets up what it needs in its own interpreter's virtual environment.
+PYTHON ?= python3
+VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VENV := .venv-$(VERSION)
+NEWEST := .venv-$(VERSION)-newest
+
+.PHONY: demo test lint bench test-newest-jax
+.PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
+
+demo: $(VENV)/has-examples
+	$(VENV)/bin/python examples/train_lm.py $(ARGS)
+
+test: $(VENV)/has-test
+	$(VENV)/bin/python -m pytest -n logical --maxprocesses 8 -q $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/has-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python -m benchmarks $(ARGS)
+
+# Flax cannot follow JAX to its newest release, so these are the tests that need no framework.
+test-newest-jax: $(NEWEST)/bin/pip
+	$(NEWEST)/bin/pip install -q --upgrade -e '.[contract]' jax jaxlib
+	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg $(ARGS)
+
+$(VENV)/has-%: $(VENV)/bin/pip pyproject.toml constraints.txt
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[$*]'
+	@touch $@
+
+.venv-%/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "mylib needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv-$*

@@ -1,0 +1,1 @@
+"""Programs that use mylib. The benchmarks and the tests import them too."""

@@ -1,0 +1,15 @@
+"""Keeping XLA from rewrites that are harmless in exact arithmetic, and not in floating point."""
+
+import jax
+import jax.numpy as jnp
+
+
+def opaque(value: float, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """A constant that XLA cannot see. It would turn `(x * c)**2` into `x**2 * c**2`."""
+    return jax.lax.optimization_barrier(jnp.asarray(value, dtype))
+
+
+def computed_once(x: jax.Array) -> jax.Array:
+    """`x`, stored. XLA would recompute it for each use, and not always with the same rounding."""
+    # The CPU compiler of JAX 0.10 fuses through a barrier, but never repeats a division.
+    return jax.lax.optimization_barrier(x / jnp.where(jnp.isnan(x), x, 1))

@@ -1,0 +1,111 @@
+"""Einstein summation: diagonals and planning here, each pairwise product in JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import opt_einsum
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from mylib.linalg._einsum import notation, planning
+from mylib.linalg._primitive import as_array
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: None = None,
+    optimize: planning.Strategy = "auto",
+    precision: jax.lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    _dot_general: Callable[..., jax.Array] = jax.lax.dot_general,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """Sums products of the operands' entries, in NumPy's notation and with JAX's dtypes.
+
+    A repeated index reads only the diagonal. It works in every mode of differentiation.
+
+    Args:
+      subscripts: An equation such as "ij,jk->ik", or the first operand of the interleaved form.
+      *operands: The arrays.
+      out: Must be None, as JAX's arrays cannot be written to.
+      optimize: The order of contraction. "auto" or True finds the cheapest where that is quick, as
+        it is for a chain, and otherwise goes greedily. False goes from left to right. It may also
+        be a path from `einsum_path`, or the name of one of opt_einsum's searches; an exhaustive
+        one gives way to "auto" when there are too many operands for it.
+      precision: As for `jax.lax.dot_general`.
+      preferred_element_type: The dtype to accumulate in and return.
+      _dot_general: A replacement for `jax.lax.dot_general`, as quantization libraries pass.
+      out_sharding: The sharding of the result, on a mesh with explicit axes.
+
+    >>> mylib.linalg.einsum("ii->", jnp.array([[1.0, jnp.inf], [0.0, 2.0]]))
+    Array(3., dtype=float32)
+    """
+    if out is not None:
+        raise ValueError("einsum: out must be None, as JAX's arrays cannot be written to.")
+    text, arrays = notation.split_arguments((subscripts, *operands))
+    options = dict(
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        _dot_general=_dot_general,
+        out_sharding=out_sharding,
+    )
+    return _einsum(
+        text, planning.hashable(optimize), tuple(options.items()), *map(as_array, arrays)
+    )
+
+
+def einsum_path(
+    subscripts: Any, /, *operands: Any, optimize: planning.Strategy = "auto"
+) -> tuple[planning.Path, Any]:
+    """The order that `einsum` would take, and opt_einsum's printable account of its cost.
+
+    It reads only the operands' shapes, so they may be `jax.ShapeDtypeStruct`s.
+
+    >>> shapes = [jnp.ones((9, 2)), jnp.ones((2, 9)), jnp.ones(9)]
+    >>> mylib.linalg.einsum_path("ij,jk,k", *shapes)[0]
+    [(1, 2), (0, 1)]
+    """
+    text, arrays = notation.split_arguments((subscripts, *operands))
+    shapes = [(x if hasattr(x, "shape") else as_array(x)).shape for x in arrays]
+    equation = notation.parse(text, shapes)
+    path = planning.plan(equation, planning.hashable(optimize))
+    return path, opt_einsum.contract_path(str(equation), *shapes, shapes=True, optimize=path)[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _einsum(text: str, optimize: Any, options: tuple, *arrays: jax.Array) -> jax.Array:
+    equation = notation.parse(text, [x.shape for x in arrays])
+    terms, diagonals = zip(*map(_take_diagonals, equation.inputs, arrays), strict=True)
+    equation = equation._replace(inputs=terms)
+    path = planning.plan(equation, optimize)
+    result = jnp.einsum(str(equation), *diagonals, optimize=path, **dict(options))
+    # JAX gives the sharding to its last product, and one operand has none.
+    sharding = dict(options)["out_sharding"] if len(arrays) == 1 else None
+    return result if sharding is None else jax.sharding.reshard(result, sharding)
+
+
+def _take_diagonals(term: str, x: jax.Array) -> tuple[str, jax.Array]:
+    """Gathers the entries whose repeated indices agree. Their axes come first in the result."""
+    for label in dict.fromkeys(term):
+        axes = [axis for axis, own in enumerate(term) if own == label]
+        if len(axes) > 1:
+            x = jnp.moveaxis(x, axes, range(len(axes)))
+            x = _leading_diagonal(x, len(axes))
+            term = label + term.replace(label, "")
+    return term, x
+
+
+def _leading_diagonal(x: jax.Array, count: int) -> jax.Array:
+    sharding = jax.typeof(x).sharding
+    whole = sharding.update(spec=PartitionSpec(None, *tuple(sharding.spec)[count:]))
+    return x.at[(jnp.arange(len(x)),) * count].get(
+        mode="promise_in_bounds",
+        unique_indices=True,
+        indices_are_sorted=True,
+        out_sharding=whole if any(tuple(sharding.spec)) else None,
+    )

@@ -1,0 +1,123 @@
+"""Maxima and minima, along axes or down to a shape."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core import dtypes
+from mylib.linalg import _axes
+from mylib.linalg._axes import Axes, Axis, Shape
+from mylib.linalg._primitive import as_array, primitive, require_real, to_float
+
+# On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
+_DROPS_NAN = jax.__version_info__ < (0, 12)
+
+
+class _Extremum(NamedTuple):
+    axes: Axes
+    is_max: bool
+
+
+def _value(x: jax.Array, which: _Extremum, mask: None) -> jax.Array:
+    best = (jnp.max if which.is_max else jnp.min)(x, which.axes, keepdims=True)
+    if not (_DROPS_NAN and dtypes.is_inexact(x)):
+        return best
+
+    def with_nan_restored() -> jax.Array:
+        # A sum of squares is NaN only if an entry is, and is much faster than `any(isnan(x))`.
+        return jnp.where(jnp.isnan(jnp.sum(x * x, which.axes, keepdims=True)), jnp.nan, best)
+
+    return jax.lax.platform_dependent(cpu=with_nan_restored, default=lambda: best)
+
+
+def _share(amount: jax.Array, x: jax.Array, best: jax.Array, axes: Axes) -> jax.Array:
+    """Divides each group's amount equally among its winners. A NaN wins, as in NumPy."""
+    wins = ((x == best) | jnp.isnan(x)).astype(amount.dtype)
+    return wins * (amount / jnp.sum(wins, axes, keepdims=True))
+
+
+def _pullback(
+    ct: jax.Array, x: jax.Array, out: jax.Array, which: _Extremum, mask: None
+) -> jax.Array:
+    return _share(ct, x, out, which.axes)
+
+
+_EXTREMUM = primitive(_value, _pullback)
+
+
+def _check(x: jax.Array, axes: Axes) -> None:
+    require_real(x)
+    if any(x.shape[axis] == 0 for axis in axes):
+        raise ValueError(
+            f"An empty group has no maximum or minimum: x has shape {x.shape}, and the axes to "
+            f"reduce are {axes}."
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=True)
+def _extremum(
+    x: jax.Array, axes: Axes, shape: tuple[int, ...], is_max: bool, forward_mode: bool
+) -> jax.Array:
+    _check(x, axes)
+    if not dtypes.is_inexact(x):
+        return _value(x, _Extremum(axes, is_max), None).reshape(shape)
+    wide, restore = to_float(x)
+    return restore(_EXTREMUM(wide, _Extremum(axes, is_max), forward_mode).reshape(shape))
+
+
+def reduce_max(
+    x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, forward_mode: bool = False
+) -> jax.Array:
+    """The maximum along `axis`, or of everything. It is NaN if an entry is."""
+    x = as_array(x)
+    return _extremum(x, *_axes.along(x.shape, axis, keepdims), True, forward_mode)
+
+
+def reduce_min(
+    x: ArrayLike, axis: Axis = None, keepdims: bool = False, *, forward_mode: bool = False
+) -> jax.Array:
+    """The minimum along `axis`, or of everything. It is NaN if an entry is."""
+    x = as_array(x)
+    return _extremum(x, *_axes.along(x.shape, axis, keepdims), False, forward_mode)
+
+
+def max_as(x: ArrayLike, shape: Shape, *, forward_mode: bool = False) -> jax.Array:
+    """As `sum_as`, with the maximum of each group. Its gradient goes through `argmax_as`'s mask.
+
+    >>> mylib.linalg.max_as(jnp.array([[1.0, 5.0], [3.0, 2.0]]), (2, 1))
+    Array([[5.],
+           [3.]], dtype=float32)
+    """
+    x = as_array(x)
+    return _extremum(x, *_axes.down_to("max_as", x.shape, shape), True, forward_mode)
+
+
+def min_as(x: ArrayLike, shape: Shape, *, forward_mode: bool = False) -> jax.Array:
+    """As `max_as`, with the minimum of each group."""
+    x = as_array(x)
+    return _extremum(x, *_axes.down_to("min_as", x.shape, shape), False, forward_mode)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _argmax(x: jax.Array, axes: Axes) -> jax.Array:
+    _check(x, axes)
+    wide, restore = to_float(jax.lax.stop_gradient(x))
+    # Large integers that differ may round to one float.
+    exact = wide if dtypes.is_inexact(x) else x
+    best = _value(exact, _Extremum(axes, True), None)
+    return restore(_share(jnp.ones_like(best, wide.dtype), exact, best, axes))
+
+
+def argmax_as(x: ArrayLike, shape: Shape) -> jax.Array:
+    """A mask in the shape of `x` that marks each group's maximum, with `1/k` on `k` ties.
+
+    The groups are those of `max_as`. The mask has no gradient.
+
+    >>> mylib.linalg.argmax_as(jnp.array([7.0, 1.0, 7.0]), ())
+    Array([0.5, 0. , 0.5], dtype=float32)
+    """
+    x = as_array(x)
+    return _argmax(x, _axes.down_to("argmax_as", x.shape, shape)[0])

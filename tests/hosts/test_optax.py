@@ -1,0 +1,94 @@
+"""Agreement with Optax, and working alongside it."""
+
+import inspect
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import mylib
+from tests.contract.cases import CASES, is_matrix
+from tests.support import assert_close, random_tree, train
+
+GRADIENTS = [random_tree(seed) for seed in range(1, 21)]
+
+
+def layout(state):
+    """Each leaf's path, shape and dtype, and the nesting, with its class and field names."""
+    state = dict(state) if isinstance(state, dict) else optax.tree.unwrap_random_key_data(state)
+    leaves, structure = jax.tree.flatten_with_path(state)
+    return str(structure), [(path, x.shape, x.dtype) for path, x in leaves]
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(p.name, p.kind, p.default) for p in found if p.name != "seed"]
+
+
+@pytest.mark.parametrize("modules", [(mylib, optax), (mylib.tree, optax.tree)], ids=["top", "tree"])
+def test_signatures_are_the_same(modules):
+    ours, theirs = modules
+    for name in ours.__all__:
+        if inspect.isfunction(getattr(ours, name)):
+            assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name)), name
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_twenty_steps_agree_and_so_does_the_state(name):
+    ours, theirs = (train(CASES[name](lib), random_tree(), GRADIENTS) for lib in (mylib, optax))
+    assert_close(ours[2], theirs[2], 1e-4)
+    assert layout(ours[1]) == layout(theirs[1])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_run_begun_in_optax_goes_on(name):
+    ours, theirs = CASES[name](mylib), CASES[name](optax)
+    params, state, _ = train(theirs, random_tree(), GRADIENTS[:3])
+    expected = theirs.update(GRADIENTS[3], state, params)[0]
+    # Flax can save neither the typed keys nor the OrderedDict that Optax has in some states.
+    plain = dict(state) if isinstance(state, dict) else optax.tree.unwrap_random_key_data(state)
+    saved = flax.serialization.to_bytes(plain)
+    for loaded in (state, flax.serialization.from_bytes(ours.init(params), saved)):
+        assert_close(ours.update(GRADIENTS[3], loaded, params)[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["adamw", "partition", "named_chain"])
+def test_an_orbax_checkpoint_from_optax_loads(name, tmp_path):
+    ours, theirs = CASES[name](mylib), CASES[name](optax)
+    params, state, _ = train(theirs, random_tree(), GRADIENTS[:3])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        loaded = checkpointer.restore(tmp_path / "state", ours.init(params))
+    expected = theirs.update(GRADIENTS[3], state, params)[0]
+    assert_close(ours.update(GRADIENTS[3], loaded, params)[0], expected, 1e-4)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(optax, mylib), (mylib, optax)], ids=["in", "around"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_either_library_nests_in_the_other(outer, inner, wrap):
+    def build(outer, inner):
+        decay = outer.masked(inner.adamw(0.1, mask={"b": False, "w": True}), is_matrix)
+        return outer.chain(inner.clip_by_global_norm(1.0), decay, outer.scale(0.5))
+
+    tx = build(outer, inner)
+    update = wrap(lambda *args: tx.update(*args, value=1.0))
+    expected = train(build(optax, optax), random_tree(), GRADIENTS[:3])[0]
+    assert_close(train(tx, random_tree(), GRADIENTS[:3], update)[0], expected, 1e-4)
+
+
+def test_extra_arguments_reach_those_that_take_them():
+    inner = mylib.chain(optax.clip(10.0), mylib.scale(1.0), optax.polyak_sgd())
+    for tx in (inner, optax.chain(optax.GradientTransformationExtraArgs(*inner))):
+        updates, _ = tx.update(jnp.array(2.0), tx.init(0.0), 0.0, value=1.0, unused=0)
+        assert updates == -0.5
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_optax_can_inject_our_hyperparameters(wrap):
+    tx = optax.inject_hyperparams(mylib.adamw)(mylib.linear_schedule(0.1, 0, 5))
+    expected = train(optax.adamw(optax.linear_schedule(0.1, 0, 5)), random_tree(), GRADIENTS[:3])[0]
+    assert_close(train(tx, random_tree(), GRADIENTS[:3], wrap(tx.update))[0], expected, 1e-4)

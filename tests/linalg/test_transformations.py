@@ -1,0 +1,66 @@
+"""Every primitive, with its gradient, under each of JAX's transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+from mylib import linalg
+from tests.support import assert_close, normal
+
+PRIMITIVES = {
+    "qr": (linalg.qr, (5, 3)),
+    "qr-complete": (functools.partial(linalg.qr, mode="complete"), (5, 3)),
+    "qr-tall": (linalg.qr, (4096, 8)),
+    "qr-tiny": (linalg.qr, (300, 3, 2)),
+    "qr-batch": (linalg.qr, (3, 40, 30)),
+    "einsum": (lambda x: linalg.einsum("ii,ij,jk", x, x, x), (3, 3)),
+    "softmax_as-where": (lambda x: linalg.softmax_as(x, (3,), where=x > 0), (5, 3)),
+}
+for name in linalg.__all__:
+    if name.endswith("_as"):
+        PRIMITIVES[name] = (functools.partial(getattr(linalg, name), shape=(3,)), (5, 3))
+    elif name.startswith("reduce_"):
+        PRIMITIVES[name] = (functools.partial(getattr(linalg, name), axis=1), (5, 3))
+
+
+def with_gradient(function):
+    def scalar(x):
+        out = function(x)
+        return sum(jnp.sin(y + 1.0).sum() for y in jax.tree.leaves(out)), out
+
+    return jax.grad(scalar, has_aux=True)
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_each_transformation_agrees_with_a_loop(name):
+    function, shape = PRIMITIVES[name]
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (AxisType.Auto,))
+    batch = normal((mesh.size, *shape))
+    both = with_gradient(function)
+    results = [both(x) for x in batch]
+    expected = jax.tree.map(lambda *leaves: jnp.stack(leaves), *results)
+
+    def on_shard(x):
+        return jax.tree.map(lambda y: y[None], both(x[0]))
+
+    transformed = [
+        jax.vmap(with_gradient(jax.checkpoint(function))),
+        lambda xs: jax.lax.scan(lambda _, x: (None, both(x)), None, xs)[1],
+        jax.shard_map(on_shard, mesh=mesh, in_specs=P("x"), out_specs=P("x")),
+    ]
+    for run in [jax.pmap(both), *map(jax.jit, transformed)]:
+        assert_close(run(batch), expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["qr", "sum_as", "max_as", "softmax_as", "logsumexp_as"])
+def test_forward_mode_is_on_request(name):
+    function, shape = PRIMITIVES[name]
+    x = normal(shape)
+    with pytest.raises(TypeError, match="custom_vjp"):
+        jax.jacfwd(function)(x)
+    twin = functools.partial(function, forward_mode=True)
+    assert_close(jax.jacfwd(twin)(x), jax.jacrev(function)(x))
