@@ -81,8 +81,10 @@ def root(squares: jax.Array, offset: jax.Array | None = None) -> jax.Array:
     """
     tiny = _tiny(squares)
     is_huge = squares < 0
-    plain = squares + (tiny if offset is None else offset + tiny)
-    value = jnp.sqrt(jax.lax.select(is_huge, -squares, plain))
+    if offset is None:
+        value = jnp.sqrt(jnp.abs(squares) + tiny)
+    else:
+        value = jnp.sqrt(jax.lax.select(is_huge, -squares, squares + (offset + tiny)))
     return jax.lax.select(is_huge, value * tiny**-0.5, value)
 
 

@@ -13,6 +13,9 @@ from jax.typing import DTypeLike
 from mylib.linalg._einsum import notation, planning
 from mylib.linalg._primitive import as_array
 
+# Callers see bare products in their jaxprs. From JAX 0.11, `inline=True` waits until lowering.
+_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
 
 def einsum(
     subscripts: Any,
@@ -77,7 +80,7 @@ def einsum_path(
     return path, opt_einsum.contract_path(str(equation), *shapes, shapes=True, optimize=path)[1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_WHILE_TRACING)
 def _einsum(text: str, optimize: Any, options: tuple, *arrays: jax.Array) -> jax.Array:
     equation = notation.parse(text, [x.shape for x in arrays])
     terms, diagonals = zip(*map(_take_diagonals, equation.inputs, arrays), strict=True)

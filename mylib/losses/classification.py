@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mylib._core import dtypes
 from mylib.linalg._primitive import as_array, to_float
-from mylib.linalg.softmax import log_softmax_as, log_softmax_at
+from mylib.losses._log_likelihood import log_softmax_at, weighted_log_softmax
 
 
 def softmax_cross_entropy(
@@ -70,7 +70,6 @@ def _with_probabilities(
     axis: int | tuple[int, ...] | None,
     where: jax.Array | None,
 ) -> jax.Array:
-    result = dtypes.promoted(logits.dtype, labels.dtype) if dtypes.is_inexact(labels) else None
     shapes = logits.shape, labels.shape
     ndim = max(map(len, shapes))
     axes = _class_axes(axis, ndim)
@@ -81,16 +80,11 @@ def _with_probabilities(
                 f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}. For "
                 "class indices, use softmax_cross_entropy_with_integer_labels."
             )
-    wide, restore = to_float(logits.reshape(ours))
-    mask = _class_mask(where, ours, axes)
-    groups = [1 if i in axes else size for i, size in enumerate(ours)]
-    log_p = log_softmax_as(wide, groups, where=mask, forward_mode=True)
-    weights = dtypes.cast(labels.reshape(theirs), dtypes.wide(wide.dtype, labels.dtype))
-    counts = (weights != 0) | (log_p != -jnp.inf)
-    if mask is not None:
-        counts &= mask
-    loss = -jnp.sum(weights * jnp.where(counts, log_p, 0).astype(weights.dtype), axes)
-    return restore(loss) if result is None else dtypes.cast(loss, result)
+    shape, dtype = jnp.broadcast_shapes(*shapes), dtypes.wide(logits.dtype, labels.dtype)
+    x, weights = (jnp.broadcast_to(dtypes.cast(a, dtype), shape) for a in (logits, labels))
+    loss = -weighted_log_softmax(axes, x, weights, _class_mask(where, shape, axes))
+    floats = [a.dtype for a in (logits, labels) if dtypes.is_inexact(a) and not a.weak_type]
+    return dtypes.cast(loss, functools.reduce(dtypes.promoted, floats) if floats else dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)

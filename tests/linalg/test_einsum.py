@@ -100,7 +100,7 @@ def test_both_modes_of_differentiation():
     x, y = normal((3, 3, 2)), normal((2, 4))
     right = np.einsum("ia,ib,jk->ikabj", np.eye(3), np.eye(3), precise(y))
     for jacobian in (jax.jacfwd, jax.jacrev):
-        assert_close(jacobian(lambda x: einsum("iij,jk->ik", x, y))(x), right)
+        assert_close(jacobian(lambda x: einsum("iij,jk->ik", x, y, precision="highest"))(x), right)
 
 
 @pytest.mark.parametrize("equation", ["ijk,kl->ijl", "ijk,kl->lij", "...k,kl"])

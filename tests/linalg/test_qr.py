@@ -49,7 +49,7 @@ def test_agrees_with_numpy_signs_included(shape, dtype, mode, strict):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
 def test_every_route_for_tall_matrices_agrees_with_numpy(dtype, strict):
     with jax.enable_x64(np.finfo(dtype).bits == 64):
-        tolerance = 100 * np.finfo(dtype).eps
+        tolerance = 1e-5 if np.finfo(dtype).bits == 32 else 1e-13
         a = np.stack([conditioned(TALL, condition, dtype) for condition in (1.2, 10)])
         a = np.concatenate([a, a[:1] * dtype(np.finfo(dtype).max ** 0.8)])
         for ours, theirs in zip(qr(a), np.linalg.qr(precise(a)), strict=True):

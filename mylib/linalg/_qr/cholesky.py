@@ -1,9 +1,8 @@
 """QR of tall matrices by matrix products, where that is accurate.
 
-Split A into its top n rows and the rest. The Cholesky factor B of the rest's Gram matrix gives
-rest = Y B with Y orthonormal (twice over if need be: CholeskyQR2, Fukaya et al., 2014). Householder
-reflections cannot tell [top; B] from A, so the QR of that small matrix, [U; V] R, has LAPACK's
-signs, and Q = [U; Y V].
+R is a Cholesky factor of the Gram matrix, and Q = A R^-1, repeated once if need be (CholeskyQR2,
+Fukaya et al., 2014). To give R LAPACK's signs, the rows of A below the n-th are replaced by their
+own Cholesky factor. Householder reflections cannot tell that 2n x n matrix from A, so its R is A's.
 """
 
 import jax
@@ -19,8 +18,11 @@ from mylib.linalg._triangular import invert_upper
 _ONE_PASS_GROWTH = 2.0
 _TWO_PASS_GROWTH = 16.0
 
+# Below this share of a column's squared norm, a pivot may be rounding error, which decides a sign.
+_LEAST_PIVOT = 1e-4
+
 # A matrix product adds its terms in order, so its error grows with their number.
-_LONGEST_SUM = 2**16
+_LONGEST_SUM = 2**13
 
 
 def is_tall(a: jax.Array) -> bool:
@@ -35,39 +37,32 @@ def factor(a: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _factor_one(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    n = a.shape[1]
-    top = a[:n]
-    whole = _gram(a)
-    b = _cholesky(whole - _gram(top))
-    inverse = invert_upper(b)
+    top, gram = a[: a.shape[1]], _gram(a)
+    rest = _cholesky(gram - _gram(top))
+    _, r = _reflect(jnp.concatenate([top, rest]))
+    inverse = invert_upper(r)
 
-    squared_norms = jnp.diagonal(whole).real
+    squared_norms = jnp.diagonal(gram).real
     inflation = jnp.sum(squared_norms[:, None] * abs_square(inverse), axis=0)
-    growth = jnp.sum(inflation[:, None] * abs_square(b), axis=0) / squared_norms
+    growth = jnp.sum(inflation[:, None] * abs_square(r), axis=0) / squared_norms
     # Every comparison is false for the NaN of an overflow, or of a failed Cholesky step.
-    in_range = squared_norms > float(jnp.finfo(a.dtype).tiny) ** 0.5
-    two_will_do = jnp.all(in_range & (jnp.maximum(growth, inflation) < _TWO_PASS_GROWTH**2))
+    two_will_do = jnp.all(
+        (squared_norms > float(jnp.finfo(a.dtype).tiny) ** 0.5)
+        & (abs_square(jnp.diagonal(rest)) > _LEAST_PIVOT * squared_norms)
+        & (jnp.maximum(growth, inflation) < _TWO_PASS_GROWTH**2)
+    )
     one_will_do = two_will_do & jnp.all(inflation < _ONE_PASS_GROWTH)
 
     def one_pass() -> tuple[jax.Array, jax.Array]:
-        return _finish(top, a, b, inverse)
+        return matmul(a, inverse), r
 
     def two_passes() -> tuple[jax.Array, jax.Array]:
-        y = matmul(a, inverse).at[:n].set(0)
-        correction = _cholesky(_gram(y))
-        return _finish(top, y, matmul(correction, b), invert_upper(correction))
+        rough, _ = one_pass()
+        correction = _cholesky(_gram(rough))
+        return matmul(rough, invert_upper(correction)), matmul(correction, r)
 
     route = two_will_do.astype(jnp.int32) + one_will_do.astype(jnp.int32)
     return jax.lax.switch(route, [lambda: _reflect(a), two_passes, one_pass])
-
-
-def _finish(
-    top: jax.Array, y: jax.Array, b: jax.Array, inverse: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Q and R, given that below its top rows `y @ inverse` is orthonormal, and times `b` is A."""
-    n = len(top)
-    small, r = _reflect(jnp.concatenate([top, b]))
-    return matmul(y, matmul(inverse, small[n:])).at[:n].set(small[:n]), r
 
 
 def _reflect(a: jax.Array) -> tuple[jax.Array, jax.Array]:
