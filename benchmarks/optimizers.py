@@ -87,7 +87,7 @@ def compare_steps(
             temporaries.append(f"{step.memory_analysis().temp_size_in_bytes / 1e6:.1f}")
         contenders[name] = looping(step, carry, grads)
     times = timing.medians(contenders)
-    if build in (adamw, clipped_adamw) and size == LARGE and dtype == np.float32:
+    if build in (adamw, clipped_adamw) and size == LARGE and dtype == np.float32 and jit:
         times |= _in_torch(grads, clip=build is clipped_adamw)
     note = f"temporaries {' and '.join(temporaries)} MB" if jit else ""
     timing.row(f"{title}, {NAMES[size]}", times, target, note)

@@ -75,6 +75,12 @@ def test_steps_beyond_float32_and_int32():
     assert_allclose(mylib.linear_schedule(0, 1, 10**10)(10**9), 0.1, rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint8, np.int8, np.float32])
+def test_the_dtype_of_the_step_does_not_matter(dtype):
+    assert mylib.linear_schedule(1, 0, 1000, 5)(dtype(3)) == 1
+    assert_allclose(mylib.warmup_constant_schedule(0, 1, 1000)(dtype(3)), 3e-3, rtol=1e-6)
+
+
 def test_arguments_may_be_traced():
     def value(peak, warmup):
         return mylib.warmup_cosine_decay_schedule(0, peak, warmup, 100)(jnp.array([5, 100])).sum()

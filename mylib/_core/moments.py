@@ -55,6 +55,9 @@ def ema(average: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
 
 def ema_of_square(squares: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
     """`b * squares + (1 - b) * |x|**2`."""
+    # An infinity, as in a checkpoint from a run that overflowed, would make the difference NaN.
+    largest = jnp.finfo(squares.dtype).max
+    squares = jax.lax.clamp(-largest, squares, largest)
     return add_square(squares - decay.weight * squares, decay.root_weight * x)
 
 

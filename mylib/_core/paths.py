@@ -1,6 +1,6 @@
 """Naming the places of a tree, and lining one tree up with another."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import jax
@@ -21,9 +21,9 @@ def is_hollow(node: Any) -> bool:
     return node is None or (isinstance(node, tuple) and not node)
 
 
-def flatten(tree: Tree) -> tuple[list[Any], PyTreeDef]:
-    """Flattens a tree, with each None as a leaf."""
-    return jax.tree.flatten(tree, is_leaf=is_none)
+def flatten(tree: Tree, keep: Callable[[Any], bool] = is_none) -> tuple[list[Any], PyTreeDef]:
+    """Flattens a tree, with each None as a leaf, or whatever else `keep` picks."""
+    return jax.tree.flatten(tree, is_leaf=keep)
 
 
 def plain(path: KeyPath) -> Path:

@@ -9,7 +9,7 @@ import numpy as np
 from mylib._core import dtypes
 from mylib._core.compiler import computed_once
 from mylib._core.moments import decay_at
-from mylib._core.types import Scalar
+from mylib._core.types import Scalar, Schedule
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -42,7 +42,7 @@ def split(hyperparameters: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
 def evaluate(numbers: dict[str, Any], state: Any) -> dict[str, Any]:
     """Calls the schedules. It runs outside the engine's `jit`, so they may branch in Python."""
     return {
-        name: _as_number(value(state.count) if callable(value) else value)
+        name: _as_number(_call(value, state.count) if callable(value) else value)
         for name, value in numbers.items()
     }
 
@@ -63,6 +63,13 @@ def for_leaves(value: jax.Array, dtype: np.dtype) -> jax.Array:
     # Otherwise XLA reorders products with constants, which can overflow, and copies a whole
     # schedule into the kernel of each leaf.
     return computed_once(dtypes.cast(value, dtypes.real(dtype)))
+
+
+def _call(schedule: Schedule, count: jax.Array) -> Scalar:
+    value = schedule(count)
+    if not dtypes.is_numeric(value):
+        raise ValueError(f"A schedule must return a number, but {schedule!r} returned {value!r}.")
+    return value
 
 
 def _as_number(value: Any) -> Any:

@@ -49,9 +49,12 @@ def group(name: str, labels: MaskOrFn, tree: Tree, allowed: tuple[Hashable, ...]
 
     `name` is the argument that the user passed `labels` as.
     """
+    tree_structure: Any = jax.tree.structure(tree)
+    if tree_structure.num_leaves == 0:
+        return Grouping(jax.tree.structure(0), (None,))
     leaves, structure = jax.tree.flatten(labels(tree) if _is_function(labels) else labels)
     values = tuple(_concrete(name, leaf) for leaf in leaves)
-    return _group(name, structure, values, jax.tree.structure(tree), allowed)
+    return _group(name, structure, values, tree_structure, allowed)
 
 
 def _is_function(labels: MaskOrFn) -> bool:

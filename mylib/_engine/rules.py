@@ -144,7 +144,7 @@ def _step(
     params: Params,
     extra: staging.Extra,
 ) -> tuple[Updates, OptState]:
-    grads, structure = jax.tree.flatten(updates, is_leaf=paths.is_hollow)
+    grads, structure = paths.flatten(updates, keep=paths.is_hollow)
     stored = {
         name: paths.align(structure, getattr(state, name), names=("updates", f"state.{name}"))
         for name, _ in plan.slots

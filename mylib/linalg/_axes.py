@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -16,12 +16,17 @@ Sizes: TypeAlias = tuple[int, ...]
 
 def along(source: Sizes, axis: Axis, keepdims: bool) -> tuple[Axes, Sizes]:
     """For NumPy's arguments. An axis that is repeated or out of range is a `ValueError`."""
-    return _along(source, None if axis is None else _integers(axis), bool(keepdims))
+    return _along(source, _hashable(axis), bool(keepdims))
 
 
 def down_to(name: str, source: Sizes, shape: Shape) -> tuple[Axes, Sizes]:
     """For a target shape: the axes are those along which it would broadcast to `source`."""
-    target = _integers(shape)
+    return _down_to(name, source, _hashable(shape))
+
+
+@functools.lru_cache(maxsize=1024)
+def _down_to(name: str, source: Sizes, shape: int | Sizes) -> tuple[Axes, Sizes]:
+    target = tuple(map(operator.index, shape if isinstance(shape, tuple) else [shape]))
     missing = len(source) - len(target)
     if broadcasts(target, source):
         aligned = (1,) * missing + target
@@ -38,7 +43,6 @@ def down_to(name: str, source: Sizes, shape: Shape) -> tuple[Axes, Sizes]:
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def broadcasts(small: Sizes, full: Sizes) -> bool:
     """Whether `broadcast_to` takes the first shape to the second."""
     pairs = zip(reversed(small), reversed(full), strict=False)
@@ -46,11 +50,13 @@ def broadcasts(small: Sizes, full: Sizes) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _along(source: Sizes, axis: Axes | None, keepdims: bool) -> tuple[Axes, Sizes]:
+def _along(source: Sizes, axis: int | Axes | None, keepdims: bool) -> tuple[Axes, Sizes]:
     every = range(len(source))
     axes = tuple(every if axis is None else sorted(normalize_axis_tuple(axis, len(source), "axis")))
     return axes, tuple(1 if i in axes else source[i] for i in every if keepdims or i not in axes)
 
 
-def _integers(value: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(operator.index, [value] if isinstance(value, int | np.integer) else value))
+def _hashable(value: Any) -> Any:
+    if value is None or isinstance(value, (int, tuple)):
+        return value
+    return tuple(np.atleast_1d(value).tolist())

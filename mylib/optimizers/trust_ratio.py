@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.norms import norm
+from mylib._core.norms import norm, scaled_norm
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -26,10 +26,13 @@ def _scale_by_trust_ratio(
     trust_coefficient: jax.Array,
     eps: jax.Array,
 ) -> tuple[jax.Array, dict]:
-    grad_norm, param_norm = (jnp.maximum(norm([x]), min_norm) for x in (grad, param))
+    grad_norm, scale = scaled_norm([grad])
+    grad_norm = jnp.maximum(grad_norm, min_norm * scale)
+    param_norm = jnp.maximum(norm([param]), min_norm)
     is_undefined = (grad_norm == 0) | (param_norm == 0)
     # The ratio of the norms can overflow where the update does not.
-    direction = grad / jnp.where(is_undefined, 1, grad_norm + eps)
+    scaled = grad * jnp.where(is_undefined, 1, scale)
+    direction = scaled / jnp.where(is_undefined, 1, grad_norm + eps * scale)
     return direction * jnp.where(is_undefined, 1, trust_coefficient * param_norm), {}
 
 

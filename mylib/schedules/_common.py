@@ -12,9 +12,17 @@ def floats(*values: ArrayLike) -> list[jax.Array]:
     return [jnp.asarray(value, jnp.result_type(float)) for value in values]
 
 
+def as_step(count: ArrayLike) -> jax.Array:
+    """The step in a dtype in which differences of steps do not wrap around."""
+    step = jnp.asarray(count)
+    if step.dtype.kind in "iu" and step.dtype != jnp.int32:
+        return step.astype(int)
+    return step
+
+
 def progress(step: ArrayLike, begin: ArrayLike, length: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The fractions of a span that are done and left. Whole steps are subtracted exactly."""
-    elapsed = jnp.clip(jnp.asarray(step) - begin, 0, length)
+    elapsed = jnp.clip(as_step(step) - begin, 0, length)
     done, left, total = floats(elapsed, length - elapsed, length)
     return done / total, left / total
 

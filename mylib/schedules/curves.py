@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks
 from mylib._core.types import Scalar, Schedule
-from mylib.schedules._common import blend, floats, progress, steps
+from mylib.schedules._common import as_step, blend, floats, progress, steps
 
 
 def constant_schedule(value: Scalar) -> Schedule:
@@ -93,7 +93,7 @@ def _exponential(
     staircase: bool,
 ) -> jax.Array:
     is_on = (length > 0) & (rate != 0)
-    elapsed = jnp.maximum(jnp.asarray(count) - jnp.maximum(begin, 0), 0)
+    elapsed = jnp.maximum(as_step(count) - jnp.maximum(begin, 0), 0)
     whole, part = jnp.divmod(elapsed, jnp.where(is_on, length, 1))
     first, base, periods, fraction = floats(start, rate, whole, part)
     if not staircase:

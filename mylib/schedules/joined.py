@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks
 from mylib._core.types import Scalar, Schedule
-from mylib.schedules._common import steps
+from mylib.schedules._common import as_step, steps
 from mylib.schedules.curves import (
     constant_schedule,
     cosine_between,
@@ -41,7 +41,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
         )
 
     def schedule(count: ArrayLike) -> Scalar:
-        step = jnp.asarray(count)
+        step = as_step(count)
         value = members[0](step)
         for start, member in zip(starts, members[1:], strict=True):
             # A schedule that has not begun is asked for its step 0, never for a negative one.

@@ -80,6 +80,34 @@ def test_either_library_nests_in_the_other(outer, inner, wrap):
     assert_close(train(tx, random_tree(), GRADIENTS[:3], update)[0], expected, 1e-4)
 
 
+def test_a_second_moment_that_overflowed_in_optax_does_no_harm():
+    params, state, _ = train(optax.adam(0.1), jnp.ones(2), [jnp.array([1e20, 1.0])])
+    assert jnp.isinf(state[0].nu[0])
+    updates, state = mylib.adam(0.1).update(jnp.ones(2), state, params)
+    assert jnp.isfinite(jnp.stack([updates, state[0].nu])).all()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.MultiSteps(tx, 2),
+        lambda tx: optax.apply_if_finite(tx, 2),
+        lambda tx: optax.flatten(tx),
+    ],
+)
+def test_optax_can_wrap_ours(wrap):
+    ours, theirs = (
+        train(wrap(lib.adamw(0.1)), random_tree(), GRADIENTS[:4]) for lib in (mylib, optax)
+    )
+    assert_close(ours[0], theirs[0], 1e-4)
+
+
+def test_optax_can_find_the_parameter_shaped_state():
+    tx = mylib.adamw(0.1, mask={"b": False, "w": True})
+    marked = optax.tree.map_params(tx, lambda leaf: "sharded", tx.init(random_tree()))
+    assert marked[0] == (0, {"b": "sharded", "w": "sharded"}, {"b": "sharded", "w": "sharded"})
+
+
 def test_extra_arguments_reach_those_that_take_them():
     inner = mylib.chain(optax.clip(10.0), mylib.scale(1.0), optax.polyak_sgd())
     for tx in (inner, optax.chain(optax.GradientTransformationExtraArgs(*inner))):

@@ -174,6 +174,7 @@ def test_thirty_operands_that_all_share_an_index():
         ("i->ii", [(2,)], {}, "in the output once"),
         ("i..", [(2,)], {}, "must be letters"),
         ("i", [(2,)], {"optimize": "best"}, "optimize must be"),
+        ("i", [(2,)], {"optimize": ("greedy", 9)}, "list of tuples"),
         ("i", [(2,)], {"out": 0}, "out must be None"),
         ("i,i,i", [(2,)] * 3, {"optimize": [(0, 1)]}, "leaves 2 operands"),
         ("i,i", [(2,)] * 2, {"optimize": [(0, 2)]}, "must pick from 2"),

@@ -110,6 +110,11 @@ def test_the_trust_ratio_of_a_tiny_gradient_and_a_huge_parameter():
     assert_allclose(updates[0], [3e20, 4e20], rtol=1e-6)
 
 
+def test_the_trust_ratio_of_a_gradient_whose_norm_overflows():
+    updates = updates_for(mylib.scale_by_trust_ratio(), [[2.4e38, 3.2e38]], jnp.array([0, 5.0]))
+    assert_allclose(updates[0], [3, 4], rtol=1e-6)
+
+
 def test_the_step_count_stops_short_of_wrapping():
     tx = mylib.scale_by_adam()
     state = tx.init(1.0)._replace(count=jnp.int32(2**31 - 1))

@@ -79,6 +79,11 @@ def test_schedules_may_branch_in_python():
     assert_allclose(train(tx, 0.0, [1.0] * 3)[2], [-1, -1, -0.5])
 
 
+def test_a_schedule_must_return_a_number():
+    with pytest.raises(ValueError, match="returned None"):
+        train(mylib.sgd(lambda step: None), 0.0, [1.0])
+
+
 def test_a_new_learning_rate_compiles_nothing(caplog):
     params = random_tree()
     train(mylib.adamw(0.1), params, [params])

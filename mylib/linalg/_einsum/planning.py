@@ -30,7 +30,10 @@ _MOST_CONNECTED_SUBSETS = 500
 def hashable(optimize: Strategy) -> Any:
     """The strategy in a form that can key a cache."""
     if isinstance(optimize, list | tuple):
-        return tuple(tuple(step) for step in optimize if step != "einsum_path")
+        steps = [step for step in optimize if step != "einsum_path"]
+        if not all(isinstance(step, list | tuple) for step in steps):
+            raise ValueError(f"einsum: a path must be a list of tuples, but it is {optimize!r}.")
+        return tuple(map(tuple, steps))
     return optimize
 
 
