@@ -40,7 +40,7 @@ def compare(
         "peer": functools.partial(wrap(peer), *arrays),
         "mylib": functools.partial(wrap(ours), *arrays),
     }
-    times = timing.medians(contenders, budget=0.7)
+    times = timing.medians(contenders, budget=1.0)
     torch, device = timing.torch_if_installed()
     if torch and in_torch:
         # Timed apart, as its threads spin after each call and would slow whatever ran next.

@@ -1,7 +1,7 @@
 """Einstein summation: diagonals and planning here, each pairwise product in JAX."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -86,10 +86,19 @@ def _einsum(text: str, optimize: Any, options: tuple, *arrays: jax.Array) -> jax
     terms, diagonals = zip(*map(_take_diagonals, equation.inputs, arrays), strict=True)
     equation = equation._replace(inputs=terms)
     path = planning.plan(equation, optimize)
-    result = jnp.einsum(str(equation), *diagonals, optimize=path, **dict(options))
+    result = jnp.einsum(str(equation), *_of_one_kind(diagonals), optimize=path, **dict(options))
     # JAX gives the sharding to its last product, and one operand has none.
     sharding = dict(options)["out_sharding"] if len(arrays) == 1 else None
     return result if sharding is None else jax.sharding.reshard(result, sharding)
+
+
+def _of_one_kind(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Promotes a mix such as real and complex, which JAX 0.12 deprecates within a product."""
+    kinds = {"f" if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype.kind for x in arrays}
+    if len(kinds) == 1:
+        return arrays
+    dtype = jnp.result_type(*arrays)
+    return [x.astype(dtype) for x in arrays]
 
 
 def _take_diagonals(term: str, x: jax.Array) -> tuple[str, jax.Array]:

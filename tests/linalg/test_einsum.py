@@ -46,6 +46,7 @@ def problems(draw):
     return equation, operands
 
 
+@pytest.mark.filterwarnings("error")
 @hypothesis.settings(max_examples=250, deadline=None, derandomize=True, database=None)
 @hypothesis.given(problems(), st.sampled_from(STRATEGIES))
 def test_agrees_with_numpy(problem, optimize):
