@@ -42,8 +42,8 @@ def _softmax(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
 def _softmax_pullback(
     ct: jax.Array, x: jax.Array, out: jax.Array, axes: Axes, mask: jax.Array | None
 ) -> jax.Array:
-    weighted = out * hide(ct, mask, 0)
-    return weighted - out * jnp.sum(weighted, axes, keepdims=True)
+    ct = hide(ct, mask, 0)
+    return out * (ct - jnp.sum(out * ct, axes, keepdims=True))
 
 
 def _log_softmax(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:

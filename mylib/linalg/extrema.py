@@ -30,7 +30,12 @@ def _value(x: jax.Array, which: _Extremum, mask: None) -> jax.Array:
         # A sum of squares is NaN only if an entry is, and is much faster than `any(isnan(x))`.
         return jnp.where(jnp.isnan(jnp.sum(x * x, which.axes, keepdims=True)), jnp.nan, best)
 
-    return jax.lax.platform_dependent(cpu=with_nan_restored, default=lambda: best)
+    def only_if_needed() -> jax.Array:
+        return jax.lax.cond(jnp.isnan(jnp.sum(x)), with_nan_restored, lambda: best)
+
+    # A sum down columns is much slower than a sum of everything.
+    guarded = with_nan_restored if x.ndim - 1 in which.axes else only_if_needed
+    return jax.lax.platform_dependent(cpu=guarded, default=lambda: best)
 
 
 def _share(amount: jax.Array, x: jax.Array, best: jax.Array, axes: Axes) -> jax.Array:

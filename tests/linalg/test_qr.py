@@ -92,6 +92,7 @@ def test_stable_at_any_condition_and_scale(shape):
     assert_stable(a * np.where(np.arange(shape[-2]) < shape[-1], 30, 1).astype("f")[:, None])
     assert_stable(np.repeat(a[..., :1], shape[-1], axis=-1))
     assert_stable(a + 3)
+    assert_stable(a / np.linalg.norm(a, axis=-2, keepdims=True) * np.float32(3e38))
 
 
 @pytest.mark.parametrize("rows", [2**16, 1_000_000])

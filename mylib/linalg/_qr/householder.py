@@ -14,7 +14,8 @@ def factor(a: jax.Array, complete: bool) -> tuple[jax.Array, jax.Array]:
     """Q and R for a batch."""
     if is_many_and_tiny(a):
         return batch_last(functools.partial(_unrolled, complete=complete), a)
-    # Scaling a column leaves Q as it is, and keeps the sums of squares of any backend in range.
+    # Scaling a column leaves Q as it is. Without it, even LAPACK fails at extreme scales, as XLA
+    # flushes subnormal numbers to zero.
     scale = power_of_two_near(jnp.max(jnp.abs(a), axis=1, keepdims=True))
     library_qr = functools.partial(jax.lax.linalg.qr, full_matrices=complete)
     q, r = lapack(library_qr, _times(a, 1 / scale))
