@@ -1,6 +1,9 @@
 # Each target sets up what it needs in its own interpreter's virtual environment.
 PYTHON ?= python3
-VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VERSION := $(shell $(PYTHON) -c 'import sys; v = sys.version_info; v < (3, 11) or print("%d.%d" % v[:2])')
+ifeq ($(VERSION),)
+$(error $(PYTHON) is not a working Python 3.11 or later. Name one, as in: make PYTHON=/usr/bin/python3.12)
+endif
 VENV := .venv-$(VERSION)
 NEWEST := .venv-$(VERSION)-newest
 
@@ -31,6 +34,4 @@ $(VENV)/has-%: $(VENV)/bin/pip pyproject.toml constraints.txt
 	@touch $@
 
 .venv-%/bin/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "mylib needs Python 3.11 or later. Name one: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv-$*
