@@ -58,9 +58,8 @@ def softmax_cross_entropy_with_integer_labels(
 def _options(
     axis: int | tuple[int, ...] | None, where: ArrayLike | None
 ) -> tuple[int | tuple[int, ...] | None, jax.Array | None]:
-    return tuple(axis) if isinstance(axis, list) else axis, None if where is None else as_array(
-        where
-    )
+    hashable_axis = tuple(axis) if isinstance(axis, list) else axis
+    return hashable_axis, None if where is None else as_array(where)
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
