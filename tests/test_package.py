@@ -9,12 +9,14 @@ ROOT = pathlib.Path(mylib.__file__).parent
 LAYERS = [
     ["_core"],
     ["tree", "linalg"],
-    ["_engine", "schedules", "losses"],
-    ["transforms"],
+    ["_engine", "losses", "projections", "assignment", "perturbations", "microbatching"],
+    ["transforms", "tree_utils.py", "numerics.py"],
+    ["schedules"],
     ["optimizers"],
+    ["contrib"],
     ["__init__.py"],
 ]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+LEVEL = {name.removesuffix(".py"): level for level, names in enumerate(LAYERS) for name in names}
 
 
 def imports(path):
@@ -27,7 +29,7 @@ def imports(path):
 
 def test_imports_point_down_and_use_only_the_public_api_of_jax():
     for path in ROOT.rglob("*.py"):
-        own = path.relative_to(ROOT).parts[0]
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for name in imports(path):
             assert "_src" not in name, path
             if name[0] == "mylib" and name[1] != own:

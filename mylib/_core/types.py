@@ -7,6 +7,23 @@ import chex
 import jax
 from jax.typing import ArrayLike
 
+__all__ = [
+    "ArrayTree",
+    "EmptyState",
+    "GradientTransformation",
+    "GradientTransformationExtraArgs",
+    "MaskOrFn",
+    "MaskedNode",
+    "OptState",
+    "Params",
+    "ScalarOrSchedule",
+    "Schedule",
+    "TransformInitFn",
+    "TransformUpdateExtraArgsFn",
+    "TransformUpdateFn",
+    "Updates",
+]
+
 # Frameworks register their own nodes, so no narrower type describes a pytree.
 Tree: TypeAlias = Any
 ArrayTree: TypeAlias = chex.ArrayTree

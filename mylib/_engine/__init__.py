@@ -2,13 +2,27 @@
 
 from mylib._engine.hyperparameters import average, unless_zero
 from mylib._engine.rules import each, leafwise, treewise
-from mylib._engine.slots import random_key, squares, zeros
+from mylib._engine.slots import (
+    copy_of_params,
+    counter,
+    derived,
+    filled,
+    random_key,
+    shared,
+    squares,
+    zeros,
+)
 
 __all__ = [
     "average",
+    "copy_of_params",
+    "counter",
+    "derived",
     "each",
+    "filled",
     "leafwise",
     "random_key",
+    "shared",
     "squares",
     "treewise",
     "unless_zero",

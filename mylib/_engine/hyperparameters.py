@@ -39,10 +39,10 @@ def split(hyperparameters: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
     return tuple(options.items()), numbers
 
 
-def evaluate(numbers: dict[str, Any], state: Any) -> dict[str, Any]:
+def evaluate(numbers: dict[str, Any], count: jax.Array | None) -> dict[str, Any]:
     """Calls the schedules. It runs outside the engine's `jit`, so they may branch in Python."""
     return {
-        name: _as_number(_call(value, state.count) if callable(value) else value)
+        name: _as_number(_call(value, count) if callable(value) else value)
         for name, value in numbers.items()
     }
 
@@ -65,7 +65,7 @@ def for_leaves(value: jax.Array, dtype: np.dtype) -> jax.Array:
     return computed_once(dtypes.cast(value, dtypes.real(dtype)))
 
 
-def _call(schedule: Schedule, count: jax.Array) -> Scalar:
+def _call(schedule: Schedule, count: Any) -> Scalar:
     value = schedule(count)
     if not dtypes.is_numeric(value):
         raise ValueError(f"A schedule must return a number, but {schedule!r} returned {value!r}.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
@@ -16,14 +15,25 @@ from mylib._core.types import (
     GradientTransformationExtraArgs,
     OptState,
     Params,
+    Tree,
     Updates,
 )
 from mylib._engine import hyperparameters, staging
 from mylib._engine.hyperparameters import Options
-from mylib._engine.slots import KeySlot, Slot, advance_count, advance_key
+from mylib._engine.slots import (
+    Form,
+    KeySlot,
+    SharedSlot,
+    Slot,
+    advance_count,
+    advance_key,
+    counter,
+    load,
+    store,
+)
 
 Rule: TypeAlias = Callable[..., tuple[Any, dict[str, Any]]]
-Slots: TypeAlias = Mapping[str, Slot | KeySlot]
+Slots: TypeAlias = Mapping[str, Slot | SharedSlot | KeySlot]
 
 
 def leafwise(
@@ -32,6 +42,8 @@ def leafwise(
     slots: Slots | None = None,
     *,
     needs_params: bool = False,
+    extra_numbers: tuple[str, ...] = (),
+    extra_trees: tuple[str, ...] = (),
     **hyper: Any,
 ) -> GradientTransformationExtraArgs:
     """A transformation that treats each leaf on its own.
@@ -43,10 +55,13 @@ def leafwise(
       state_type: A NamedTuple whose fields are the slots and, optionally, `count`.
       slots: How each field starts; see `zeros` and `squares`.
       needs_params: Whether the rule reads `param`. If not, it gets None.
+      extra_numbers: Extra arguments of `update`, such as "value", that the rule gets by name.
+      extra_trees: Extra arguments shaped like the parameters. The rule gets them after `param`.
       **hyper: Booleans, strings and None reach the rule as they are, numbers as arrays, a schedule
         as its value at this step, and `average(b)` as a `Decay`.
     """
-    return _transformation(rule, True, state_type, slots or {}, needs_params, hyper)
+    inputs = _Inputs(needs_params, extra_numbers, extra_trees)
+    return _transformation(rule, True, state_type, slots or {}, inputs, hyper)
 
 
 def treewise(
@@ -55,14 +70,18 @@ def treewise(
     slots: Slots | None = None,
     *,
     needs_params: bool = False,
+    extra_numbers: tuple[str, ...] = (),
+    extra_trees: tuple[str, ...] = (),
     **hyper: Any,
 ) -> GradientTransformationExtraArgs:
     """As `leafwise`, for a rule that needs the whole tree at once.
 
     The gradients, the parameters and each slot are lists, with an entry for each leaf that takes
-    part. The rule may also return a new `count`. It uses `each` for its per-leaf arithmetic.
+    part. The rule may also return a new `count` and new `shared` fields. It uses `each` for its
+    per-leaf arithmetic.
     """
-    return _transformation(rule, False, state_type, slots or {}, needs_params, hyper)
+    inputs = _Inputs(needs_params, extra_numbers, extra_trees)
+    return _transformation(rule, False, state_type, slots or {}, inputs, hyper)
 
 
 def each(function: Callable[..., Any], *lists: Sequence[Any], **hyper: Any) -> list[Any]:
@@ -85,38 +104,53 @@ def _compiled(function: Callable[..., Any], options: Options) -> Callable[..., A
     return jax.jit(functools.partial(function, **dict(options)))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    """What a rule reads besides the gradients and its state."""
+
+    params: bool
+    numbers: tuple[str, ...]
+    trees: tuple[str, ...]
+
+
 def _transformation(
     rule: Rule,
     per_leaf: bool,
     state_type: Any,
     slots: Slots,
-    needs_params: bool,
+    inputs: _Inputs,
     hyper: dict[str, Any],
 ) -> GradientTransformationExtraArgs:
     options, numbers = hyperparameters.split(hyper)
-    arrays = {name: slot for name, slot in slots.items() if isinstance(slot, Slot)}
-    keys = {name: slot for name, slot in slots.items() if isinstance(slot, KeySlot)}
+    if "count" in state_type._fields:
+        slots = {"count": counter(), **slots}
+    declared = slots.items()
     plan = _Plan(
         rule,
         per_leaf,
-        needs_params,
+        inputs,
         options,
-        slots=tuple((name, slot.is_real) for name, slot in arrays.items()),
-        keys=tuple((name, jax.random.key_impl(slot.key)) for name, slot in keys.items()),
+        slots=tuple((name, s.form) for name, s in declared if isinstance(s, Slot)),
+        keys=tuple((n, jax.random.key_impl(s.key)) for n, s in declared if isinstance(s, KeySlot)),
+        shared=tuple(name for name, s in declared if isinstance(s, SharedSlot)),
+        counters=tuple(n for n, s in declared if isinstance(s, SharedSlot) and s.counts_steps),
     )
 
     def init(params: Params) -> OptState:
-        fields = {name: jax.tree.map(slot.create, params) for name, slot in arrays.items()}
-        fields |= {name: slot.create() for name, slot in keys.items()}
-        if "count" in state_type._fields:
-            fields["count"] = jnp.zeros((), jnp.int32)
-        return state_type(**fields)
+        return state_type(
+            **{
+                name: jax.tree.map(s.create, params) if isinstance(s, Slot) else s.create(params)
+                for name, s in declared
+            }
+        )
 
     def bind(updates: Updates, state: OptState) -> staging.Step:
         staging.require_state(plan.name, state_type, state)
-        return jax.tree_util.Partial(_step, plan, hyperparameters.evaluate(numbers, state))
+        count = getattr(state, plan.counters[0]) if plan.counters else None
+        return jax.tree_util.Partial(_step, plan, hyperparameters.evaluate(numbers, count))
 
-    return GradientTransformationExtraArgs(init, staging.StagedUpdate(bind))
+    reads = frozenset(inputs.numbers + inputs.trees)
+    return GradientTransformationExtraArgs(init, staging.StagedUpdate(bind, reads))
 
 
 @jax.tree_util.register_static
@@ -126,10 +160,12 @@ class _Plan:
 
     rule: Rule
     per_leaf: bool
-    needs_params: bool
+    inputs: _Inputs
     options: Options
-    slots: tuple[tuple[str, bool], ...]  # Each name, and whether the slot is real.
+    slots: tuple[tuple[str, Form], ...]
     keys: tuple[tuple[str, Any], ...]  # Each name, and the key's generator.
+    shared: tuple[str, ...]
+    counters: tuple[str, ...]  # Schedules and bias corrections follow the first.
 
     @property
     def name(self) -> str:
@@ -152,17 +188,22 @@ def _step(
     active = _active_leaves(plan, structure, grads, stored)
     # Scalars of the state: as they will be stored, and as the rule sees them.
     kept, seen = _advance(plan, state)
-    for name, is_real in plan.slots:
-        seen[name] = [_load(stored[name][i], grads[i].dtype, is_real) for i in active]
+    for name, form in plan.slots:
+        seen[name] = [load(stored[name][i], grads[i].dtype, form) for i in active]
+    shaped = [stored[name] for name, form in plan.slots if form != "free"]
     inputs = [
-        dtypes.cast(grads[i], dtypes.wide(grads[i].dtype, *(s[i].dtype for s in stored.values())))
+        dtypes.cast(grads[i], dtypes.wide(grads[i].dtype, *(s[i].dtype for s in shaped)))
         for i in active
     ]
-    weights = _parameters(plan, structure, params, active, inputs)
-    hyper = dict(plan.options) | hyperparameters.at_step(numbers, kept.get("count"))
+    trees = [("params", params if plan.inputs.params else ...)]
+    trees += [(name, _extra(plan, extra, name)) for name in plan.inputs.trees]
+    beside = [_beside(plan, name, tree, structure, active, inputs) for name, tree in trees]
+    numbers = numbers | {name: _extra(plan, extra, name) for name in plan.inputs.numbers}
+    count = kept[plan.counters[0]] if plan.counters else None
+    hyper = dict(plan.options) | hyperparameters.at_step(numbers, count)
 
     apply = _apply_per_leaf if plan.per_leaf else _apply_to_tree
-    outputs, changed = apply(plan, inputs, _replace(state, seen), weights, hyper)
+    outputs, changed = apply(plan, inputs, _replace(state, seen), beside, hyper)
 
     for i, output in zip(active, outputs, strict=True):
         if output.shape != grads[i].shape:
@@ -171,34 +212,40 @@ def _step(
                 f"{output.shape}, not {grads[i].shape}. Give hyperparameters as scalars."
             )
         grads[i] = output
-    for name, leaves in stored.items():
+    for name, form in plan.slots:
+        if name not in changed:
+            continue
+        leaves = stored[name]
         for i, value in zip(active, changed.pop(name), strict=True):
-            if jnp.iscomplexobj(value) and not jnp.iscomplexobj(leaves[i]):
+            if form == "free":
+                leaves[i] = store(value, leaves[i])
+            elif value.dtype.kind == "c" and leaves[i].dtype.kind != "c":
                 raise ValueError(
                     f"{plan.name}: the gradient at {paths.place(structure, i)} is complex, but "
                     f"state.{name} is real. Call init with complex parameters."
                 )
-            leaves[i] = dtypes.cast(value, leaves[i].dtype)
+            else:
+                leaves[i] = dtypes.cast(value, leaves[i].dtype)
         kept[name] = structure.unflatten(leaves)
-    kept |= {name: dtypes.cast(value, kept[name].dtype) for name, value in changed.items()}
+    kept |= {name: store(value, getattr(state, name)) for name, value in changed.items()}
     return structure.unflatten(grads), _replace(state, kept)
 
 
 def _apply_to_tree(
-    plan: _Plan, grads: list[jax.Array], state: OptState, params: list[Any], hyper: dict[str, Any]
+    plan: _Plan, grads: list[jax.Array], state: OptState, beside: list[list], hyper: dict[str, Any]
 ) -> tuple[list[jax.Array], dict[str, Any]]:
-    return plan.rule(grads, state, params, **hyper)
+    return plan.rule(grads, state, *beside, **hyper)
 
 
 def _apply_per_leaf(
-    plan: _Plan, grads: list[jax.Array], state: OptState, params: list[Any], hyper: dict[str, Any]
+    plan: _Plan, grads: list[jax.Array], state: OptState, beside: list[list], hyper: dict[str, Any]
 ) -> tuple[list[jax.Array], dict[str, Any]]:
     states = [
         _replace(state, {name: getattr(state, name)[i] for name, _ in plan.slots})
         for i in range(len(grads))
     ]
-    results = each(plan.rule, grads, states, params, **hyper)
-    changed = {name: [slots[name] for _, slots in results] for name, _ in plan.slots}
+    results = each(plan.rule, grads, states, *beside, **hyper)
+    changed = {name: [slots[name] for _, slots in results] for _, s in results[:1] for name in s}
     return [update for update, _ in results], changed
 
 
@@ -207,7 +254,11 @@ def _active_leaves(
 ) -> list[int]:
     """The leaves that have a gradient and are not integers."""
     active = [i for i, grad in enumerate(grads) if not paths.is_hollow(grad)]
-    for name, leaves in stored.items():
+    for name, form in plan.slots:
+        leaves = stored[name]
+        if form == "free":
+            active = [i for i in active if leaves[i] is not None]
+            continue
         for i in active:
             shape = getattr(leaves[i], "shape", None)
             if shape != grads[i].shape:
@@ -223,34 +274,46 @@ def _active_leaves(
 
 def _advance(plan: _Plan, state: OptState) -> tuple[dict[str, Any], dict[str, Any]]:
     kept, seen = {}, {}
-    if "count" in getattr(state, "_fields", ()):
-        kept["count"] = seen["count"] = advance_count(state.count)
+    for name in plan.shared:
+        value = getattr(state, name)
+        if name in plan.counters:
+            kept[name] = seen[name] = advance_count(value)
+        else:
+            seen[name] = load(value, np.dtype(np.float32), "free")
     for name, impl in plan.keys:
         kept[name], seen[name] = advance_key(getattr(state, name), impl)
     return kept, seen
 
 
-def _load(value: jax.Array, grad_dtype: np.dtype, is_real: bool) -> jax.Array:
-    dtype = dtypes.wide(value.dtype, grad_dtype)
-    if not is_real:
-        return dtypes.cast(value, dtype)
-    return dtypes.cast(value.real if jnp.iscomplexobj(value) else value, dtypes.real(dtype))
+def _extra(plan: _Plan, extra: staging.Extra, name: str) -> Any:
+    if extra.get(name) is None:
+        raise ValueError(
+            f"{plan.name} needs the extra argument {name}. "
+            f"Call update(grads, state, params, {name}=...)."
+        )
+    return extra[name]
 
 
-def _parameters(
-    plan: _Plan, structure: PyTreeDef, params: Params, active: list[int], grads: list[jax.Array]
+def _beside(
+    plan: _Plan,
+    name: str,
+    tree: Tree,
+    structure: PyTreeDef,
+    active: list[int],
+    grads: list[jax.Array],
 ) -> list[jax.Array | None]:
-    if not plan.needs_params:
+    """The leaves of the parameters, or of an extra tree, in the dtypes of the gradients."""
+    if tree is ...:
         return [None] * len(active)
-    leaves: list[Any] = (
-        [None] * structure.num_leaves if params is None else structure.flatten_up_to(params)
-    )
+    leaves: list[Any] = [None] * structure.num_leaves
+    if tree is not None:
+        leaves = paths.align(structure, tree, names=("updates", name))
     for i in active:
         if leaves[i] is None:
-            missing = "params is None" if params is None else f"{paths.place(structure, i)} is None"
+            missing = "params is None" if tree is None else f"{paths.place(structure, i)} is None"
             raise ValueError(
-                f"{plan.name} needs the parameters, but {missing}. "
-                "Call update(grads, state, params)."
+                f"{plan.name} needs {'the parameters' if name == 'params' else name}, but "
+                f"{missing}. Call update(grads, state, params)."
             )
     return [dtypes.cast(leaves[i], grad.dtype) for i, grad in zip(active, grads, strict=True)]
 

@@ -1,7 +1,8 @@
 """Declarations of state: what a field starts as, how a rule gets it, and how it is stored."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +10,109 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mylib._core import dtypes
-from mylib._core.types import Scalar
+from mylib._core.types import Params, Scalar, Tree
+
+# Like the parameter; in its shape, but real; or any tree of arrays.
+Form: TypeAlias = Literal["like", "real", "free"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """A field of the state that holds an array for each parameter."""
+    """A field of the state that holds something for each parameter."""
 
-    fill: Scalar
-    dtype: DTypeLike | None
-    is_real: bool
+    start: Callable[[jax.Array], Tree]
+    form: Form
 
-    def create(self, param: Any) -> jax.Array | None:
-        if not dtypes.is_numeric(param):
-            return None
-        if not dtypes.is_inexact(param):
-            return jnp.zeros_like(param)
-        natural = dtypes.wide(jnp.result_type(param))
-        dtype = natural if self.dtype is None else jax.dtypes.canonicalize_dtype(self.dtype)
-        if self.is_real:
-            dtype = dtypes.real(dtype)
-        elif natural.kind == "c":
-            dtype = dtypes.wide(dtype, np.complex64)
-        if isinstance(self.fill, jax.Array):
+    def create(self, param: Any) -> Tree:
+        if dtypes.is_inexact(param):
+            return self.start(param)
+        return jnp.zeros_like(param) if dtypes.is_numeric(param) and self.form != "free" else None
+
+
+def filled(value: Scalar, dtype: DTypeLike | None = None, *, real: bool = False) -> Slot:
+    """State like the parameter, from `value`, in `dtype` or else in float32 or better."""
+
+    def start(param: jax.Array) -> jax.Array:
+        stored = _stored_dtype(param, dtype, real)
+        if isinstance(value, jax.Array):
             # `full_like` may hand back the very array that it was given.
-            return jnp.zeros_like(param, dtype) + self.fill.astype(dtype)
-        return jnp.full_like(param, self.fill, dtype)
+            return jnp.zeros_like(param, stored) + value.astype(stored)
+        return jnp.full_like(param, value, stored)
+
+    return Slot(start, "real" if real else "like")
 
 
 def zeros(dtype: DTypeLike | None = None) -> Slot:
     """State like the parameter, from zero, in `dtype` or else in float32 or better."""
-    return Slot(0.0, dtype, is_real=False)
+    return filled(0.0, dtype)
 
 
 def squares(initial: Scalar = 0.0) -> Slot:
     """A sum or average of squared moduli, in the form that `_core.moments` describes."""
-    return Slot(initial, None, is_real=True)
+    return filled(initial, real=True)
+
+
+def copy_of_params(dtype: DTypeLike | None = None) -> Slot:
+    """State that starts as the parameter, in a buffer of its own."""
+    return Slot(lambda p: jnp.array(p, _stored_dtype(p, dtype, False), copy=True), "like")
+
+
+def derived(start: Callable[[jax.Array], Tree]) -> Slot:
+    """State of any other shape: the arrays that `start` makes from the widened parameter."""
+    return Slot(lambda param: start(dtypes.widen(jnp.asarray(param))), "free")
+
+
+def _stored_dtype(param: jax.Array, asked: DTypeLike | None, real: bool) -> np.dtype:
+    natural = dtypes.wide(jnp.result_type(param))
+    dtype = natural if asked is None else jax.dtypes.canonicalize_dtype(asked)
+    if real:
+        return dtypes.real(dtype)
+    return dtypes.wide(dtype, np.complex64) if natural.kind == "c" else dtype
+
+
+def load(value: Tree, grad_dtype: np.dtype, form: Form) -> Tree:
+    """One leaf's slot in the precision to compute in."""
+    if form == "free":
+        precision = dtypes.real(grad_dtype)
+        return jax.tree.map(
+            lambda x: (
+                dtypes.cast(x, dtypes.wide(x.dtype, precision)) if dtypes.is_inexact(x) else x
+            ),
+            value,
+        )
+    dtype = dtypes.wide(value.dtype, grad_dtype)
+    if form == "like":
+        return dtypes.cast(value, dtype)
+    return dtypes.cast(value.real if jnp.iscomplexobj(value) else value, dtypes.real(dtype))
+
+
+def store(new: Tree, old: Tree) -> Tree:
+    """New values of a field, in the dtypes that it had."""
+    return jax.tree.map(lambda x, like: dtypes.cast(jnp.asarray(x), like.dtype), new, old)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedSlot:
+    """A field that holds one array for the whole tree."""
+
+    value: Any
+    dtype: DTypeLike | None
+    counts_steps: bool = False
+
+    def create(self, params: Params) -> jax.Array:
+        floats = {jnp.result_type(x) for x in jax.tree.leaves(params) if dtypes.is_inexact(x)}
+        dtype = dtypes.real(dtypes.wide(*floats)) if self.dtype is None else self.dtype
+        return jnp.array(self.value, dtype, copy=True)
+
+
+def shared(value: Any, dtype: DTypeLike | None = None) -> SharedSlot:
+    """One array for the whole tree, in `dtype` or else real and as precise as any parameter."""
+    return SharedSlot(value, dtype)
+
+
+def counter() -> SharedSlot:
+    """The number of steps, for a state that does not call it `count`."""
+    return SharedSlot(0, jnp.int32, counts_steps=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +121,7 @@ class KeySlot:
 
     key: jax.Array
 
-    def create(self) -> jax.Array:
+    def create(self, params: Params) -> jax.Array:
         return jnp.array(jax.random.key_data(self.key), copy=True)
 
 

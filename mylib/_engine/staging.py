@@ -9,7 +9,7 @@ of each leaf that is to be left alone.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeAlias
 
 import jax
@@ -36,6 +36,7 @@ class StagedUpdate:
     """An `update` function that lets a chain take its step without running it."""
 
     bind: Callable[[Updates, OptState], Step]
+    reads: frozenset[str] = frozenset()  # The extra arguments that the step wants.
 
     def __call__(
         self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
@@ -47,21 +48,26 @@ class StagedUpdate:
             leaves = paths.align(structure, params, names=("updates", "params"))
             pairs = zip(grads, leaves, strict=True)
             params = structure.unflatten([None if g is None else p for g, p in pairs])
-        return _run(step, updates, state, params)
+        extra = {name: value for name, value in extra_args.items() if name in self.reads}
+        return _run(step, updates, state, params, extra)
 
 
 def composite(
     init: TransformInitFn,
-    members: Iterable[GradientTransformation],
+    members: Collection[GradientTransformation],
     bind: Callable[[Updates, OptState, BindMember], Step],
+    reads: Iterable[str] = (),
 ) -> GradientTransformationExtraArgs:
     """A transformation made of others. `bind` builds its step from theirs.
 
+    `reads` names the extra arguments that the step itself wants, which must be trees of arrays.
     If a member comes from elsewhere, it may not be traceable, and all are called one by one.
     """
-    if all(isinstance(member.update, StagedUpdate) for member in members):
-        staged = StagedUpdate(functools.partial(bind, bind_member=_staged_step))  # type: ignore[call-arg]
-        return GradientTransformationExtraArgs(init, staged)
+    staged = [member.update for member in members if isinstance(member.update, StagedUpdate)]
+    if len(staged) == len(members):
+        bind_staged = functools.partial(bind, bind_member=_staged_step)  # type: ignore[call-arg]
+        wanted = frozenset(reads).union(*(update.reads for update in staged))
+        return GradientTransformationExtraArgs(init, StagedUpdate(bind_staged, wanted))
 
     def update(
         updates: Updates, state: OptState, params: Params = None, **extra_args: Any
@@ -109,7 +115,9 @@ def _direct_step(member: GradientTransformation, updates: Updates, state: OptSta
 
 
 @functools.partial(jax.jit, inline=True)
-def _run(step: Step, updates: Updates, state: OptState, params: Params) -> tuple[Updates, OptState]:
+def _run(
+    step: Step, updates: Updates, state: OptState, params: Params, extra: Extra
+) -> tuple[Updates, OptState]:
     grads, structure = paths.flatten(updates)
     leaves = [None] * len(grads) if params is None else structure.flatten_up_to(params)
     pairs = list(zip(grads, leaves, strict=True))
@@ -123,7 +131,7 @@ def _run(step: Step, updates: Updates, state: OptState, params: Params) -> tuple
     ]
     # A real scalar times a complex leaf is meant, even where the user asks for strict promotion.
     with jax.numpy_dtype_promotion("standard"):
-        updates, state = step(structure.unflatten(widened), state, params, {})
+        updates, state = step(structure.unflatten(widened), state, params, extra)
     finished = [
         _no_change(*pair) if update is None or dtype is None else dtypes.cast(update, dtype)
         for update, dtype, pair in zip(

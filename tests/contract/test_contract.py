@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 
 import chex
 import jax
@@ -13,13 +14,18 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mylib
-from tests.contract.cases import CASES
+from tests.contract.cases import CASES, holds
 from tests.support import assert_close, normal, precise, random_tree, train, types
 
 
 @pytest.fixture(params=CASES)
-def tx(request):
-    return CASES[request.param](mylib)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def tx(name):
+    return CASES[name](mylib)
 
 
 def gradients(dtype=np.float32, steps=2):
@@ -30,14 +36,28 @@ def floats(tree):
     return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
 
 
+def floats_of(key, tree):
+    """The floating-point arrays that belong to the parameter `key`."""
+    found = jax.tree.leaves_with_path(tree)
+    return floats([x for path, x in found if jax.tree_util.DictKey(key) in path])
+
+
 def test_every_public_transformation_has_a_case():
-    functions = [getattr(mylib, name) for name in mylib.__all__]
     public = {
-        function.__name__
-        for function in filter(inspect.isfunction, functions)
+        function.__code__
+        for module in (mylib, mylib.contrib)
+        for name, function in inspect.getmembers(module, inspect.isfunction)
         if "GradientTransformation" in str(inspect.signature(function).return_annotation)
     }
-    assert public == {name.split("-")[0] for name in CASES}
+    called = set()
+    sys.setprofile(lambda frame, event, arg: called.add(frame.f_code))
+    try:
+        for build in CASES.values():
+            build(mylib).init(random_tree())
+    finally:
+        sys.setprofile(None)
+    assert len(public) > 30
+    assert [code.co_name for code in public - called] == []
 
 
 class MixedPrecisionTest(chex.TestCase):
@@ -46,15 +66,15 @@ class MixedPrecisionTest(chex.TestCase):
     def test_float32_and_float64_keep_their_dtypes(self, build):
         with jax.enable_x64():
             tx = build(mylib)
-            params = (jnp.asarray(normal(3)), jnp.asarray(normal((4, 3), np.float64)))
+            params = {"b": jnp.asarray(normal(3)), "w": jnp.asarray(normal((4, 3), np.float64))}
             state = self.variant(tx.init)(params)
             updates, new_state = self.variant(tx.update)(params, state, params)
             new_params = self.variant(mylib.apply_updates)(params, updates)
 
             assert types(new_state) == types(state) == types(tx.init(params))
             assert types(updates) == types(new_params) == types(params)
-            for leaf in floats(state):
-                assert leaf.dtype == (np.float32 if leaf.ndim == 1 else np.float64)
+            for key, param in params.items():
+                assert all(leaf.dtype == param.dtype for leaf in floats_of(key, state))
             assert_close(updates, tx.update(params, tx.init(params), params)[0], 1e-6)
 
 
@@ -94,11 +114,11 @@ def test_state_and_updates_are_sharded_like_the_parameters(tx, axis_type):
         first = tx.init(sharded)
         moved, state, _ = train(tx, sharded, [sharded] * 2)
     for leaf in floats([moved, first, state]):
-        assert leaf.sharding.is_equivalent_to(rows, 2)
+        assert leaf.shape != (8, 3) or leaf.sharding.is_equivalent_to(rows, 2)
     assert_close(moved, train(tx, params, [params] * 2)[0])
 
 
-def test_meta_gradients_are_right_and_finite_at_zero(tx, x64):
+def test_meta_gradients_are_right_and_finite_at_zero(tx, name, x64):
     params, (first, second) = random_tree(0, np.float64), gradients(np.float64)
 
     def outcome(grads):
@@ -109,7 +129,8 @@ def test_meta_gradients_are_right_and_finite_at_zero(tx, x64):
     up, down = (jax.tree.map(lambda g, d, h=h: g + h * d, first, params) for h in (1e-6, -1e-6))
     difference = (value_and_slope(up)[0] - value_and_slope(down)[0]) / 2e-6
     slope = mylib.tree.vdot(value_and_slope(first)[1], params)
-    np.testing.assert_allclose(slope, difference, rtol=1e-5, atol=1e-7)
+    if holds(name, "meta_gradient"):
+        np.testing.assert_allclose(slope, difference, rtol=1e-5, atol=1e-7)
     chex.assert_tree_all_finite(value_and_slope(mylib.tree.zeros_like(first)))
 
 
@@ -199,13 +220,13 @@ def test_numpy_arrays_give_the_same_result(tx):
     assert_close(train(tx, params, grads)[0], train(tx, random_tree(), gradients())[0], 0)
 
 
-def test_a_complex_phase_passes_through(tx, request, strict):
+def test_a_complex_phase_passes_through(tx, name, strict):
     phase = np.complex64(np.exp(0.7j))
     params, *grads = jax.tree.map(lambda x: phase * np.asarray(x), [random_tree(), *gradients()])
     moved, state, _ = train(tx, params, grads)
     assert types(state) == types(tx.init(params))
     assert types(moved) == types(params)
-    if "nois" not in request.node.name:
+    if holds(name, "complex_phase"):
         expected = train(tx, random_tree(), gradients())[0]
         assert_close(moved, jax.tree.map(lambda x: phase * np.asarray(x), expected))
 

@@ -10,7 +10,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import mylib
-from tests.contract.cases import by_rank, is_matrix
+from tests.contract.cases.parts import by_rank, is_matrix
 from tests.support import normal
 
 X = jnp.asarray(normal((64, 4)))

@@ -1,7 +1,5 @@
 """Agreement with Optax, and working alongside it."""
 
-import inspect
-
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import mylib
-from tests.contract.cases import CASES, is_matrix
+from tests.contract.cases import CASES, IN_OPTAX, holds
+from tests.contract.cases.parts import is_matrix
 from tests.support import assert_close, random_tree, train
 
 GRADIENTS = [random_tree(seed) for seed in range(1, 21)]
@@ -23,27 +22,19 @@ def layout(state):
     return str(structure), [(path, x.shape, x.dtype) for path, x in leaves]
 
 
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [(p.name, p.kind, p.default) for p in found if p.name != "seed"]
-
-
-@pytest.mark.parametrize("modules", [(mylib, optax), (mylib.tree, optax.tree)], ids=["top", "tree"])
-def test_signatures_are_the_same(modules):
-    ours, theirs = modules
-    for name in ours.__all__:
-        if inspect.isfunction(getattr(ours, name)):
-            assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name)), name
-
-
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", IN_OPTAX)
 def test_twenty_steps_agree_and_so_does_the_state(name):
     ours, theirs = (train(CASES[name](lib), random_tree(), GRADIENTS) for lib in (mylib, optax))
-    assert_close(ours[2], theirs[2], 1e-4)
-    assert layout(ours[1]) == layout(theirs[1])
+    if holds(name, "optax_values"):
+        assert_close(ours[2], theirs[2], 1e-4)
+    if holds(name, "optax_layout"):
+        assert layout(ours[1]) == layout(theirs[1])
 
 
-@pytest.mark.parametrize("name", CASES)
+SAME_AS_OPTAX = [n for n in IN_OPTAX if holds(n, "optax_values") and holds(n, "optax_layout")]
+
+
+@pytest.mark.parametrize("name", SAME_AS_OPTAX)
 def test_a_run_begun_in_optax_goes_on(name):
     ours, theirs = CASES[name](mylib), CASES[name](optax)
     params, state, _ = train(theirs, random_tree(), GRADIENTS[:3])

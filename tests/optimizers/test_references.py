@@ -6,7 +6,8 @@ import pytest
 from numpy.linalg import norm
 
 import mylib
-from tests.contract.cases import CASES, schedule
+from tests.contract.cases import CASES
+from tests.contract.cases.parts import schedule
 from tests.optimizers import references as ref
 from tests.support import assert_close, precise, random_tree
 

@@ -1,24 +1,7 @@
-"""Every public transformation, in each form that takes its own path through the code.
-
-A case is a function of the library, so that it also builds Optax's twin. Its name starts with the
-public name that it covers.
-"""
-
-import jax
+"""The transformations that the others are built from."""
 
 import mylib
-
-
-def schedule(step):
-    return 0.1 / (1 + 0.5 * (step if isinstance(step, int) else step.astype(float)))
-
-
-def is_matrix(tree):
-    return jax.tree.map(lambda leaf: leaf.ndim == 2, tree)
-
-
-def by_rank(tree):
-    return jax.tree.map(lambda leaf: "matrix" if leaf.ndim == 2 else "rest", tree)
+from tests.contract.cases.parts import by_rank, is_matrix, schedule
 
 
 def _groups(lib):
@@ -61,4 +44,9 @@ CASES = {
     "sgd": lambda lib: lib.sgd(0.1, momentum=0.9, nesterov=True),
     "trace": lambda lib: lib.trace(0.9),
     "with_extra_args_support": lambda lib: lib.with_extra_args_support(lib.trace(0.9)),
+}
+
+EXEMPT = {
+    "add_noise": {"complex_phase": "The noise has a phase of its own."},
+    "noisy_sgd": {"complex_phase": "The noise has a phase of its own."},
 }

@@ -1,0 +1,1 @@
+"""The optimizers and wrappers that Optax keeps in `optax.contrib`."""

@@ -1,0 +1,24 @@
+"""Every public transformation, in each form that takes its own path through the code.
+
+A case is a function of the library, so that it also builds Optax's twin. It covers each public
+function that building it calls. `EXEMPT` gives, with the reason, each check that a case's
+mathematics rules out, and each comparison with Optax that `docs/differences.md` rules out.
+"""
+
+from tests.contract.cases import contrib, core, optimizers, own, wrappers
+
+IN_OPTAX = core.CASES | optimizers.CASES | wrappers.CASES | contrib.CASES
+CASES = IN_OPTAX | own.CASES
+EXEMPT = core.EXEMPT | optimizers.EXEMPT | wrappers.EXEMPT | contrib.EXEMPT | own.EXEMPT
+
+CHECKS = {
+    "complex_phase",  # Turning every input by a phase turns the result by it.
+    "meta_gradient",  # The derivative agrees with finite differences. It must still be finite.
+    "optax_values",
+    "optax_layout",
+}
+
+
+def holds(name, check):
+    assert check in CHECKS
+    return check not in EXEMPT.get(name, {})

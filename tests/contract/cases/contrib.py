@@ -1,0 +1,5 @@
+"""The transformations in `contrib`."""
+
+CASES = {}
+
+EXEMPT = {}

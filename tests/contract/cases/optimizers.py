@@ -1,0 +1,5 @@
+"""Optax's top-level optimizers."""
+
+CASES = {}
+
+EXEMPT = {}

@@ -1,0 +1,5 @@
+"""The transformations that Optax lacks."""
+
+CASES = {}
+
+EXEMPT = {}

@@ -1,0 +1,5 @@
+"""Wrappers, and the other steps of a chain."""
+
+CASES = {}
+
+EXEMPT = {}
