@@ -7,7 +7,7 @@ endif
 VENV := .venv-$(VERSION)
 NEWEST := .venv-$(VERSION)-newest
 
-.PHONY: demo test lint bench test-newest-jax
+.PHONY: demo test lint bench test-newest-jax conformance
 .PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
 
 demo: $(VENV)/has-examples
@@ -28,6 +28,10 @@ bench: $(VENV)/has-bench
 test-newest-jax: $(NEWEST)/bin/pip
 	$(NEWEST)/bin/pip install -q --upgrade -e '.[contract]' jax jaxlib
 	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg $(ARGS)
+
+# The tests that ship inside Optax's wheel, run against mylib.
+conformance: $(VENV)/has-conformance
+	$(VENV)/bin/python -m tests.conformance -n logical --maxprocesses 8 --tb=no $(ARGS)
 
 $(VENV)/has-%: $(VENV)/bin/pip pyproject.toml constraints.txt
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[$*]'

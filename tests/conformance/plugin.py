@@ -1,0 +1,110 @@
+"""A pytest plugin that runs the tests inside the installed Optax wheel against mylib.
+
+Every module of `optax` is replaced by one that offers mylib's public names, and no others. The
+files in `expected/` list the tests that do not pass, as `pattern | kind: reason`.
+"""
+
+import collections
+import fnmatch
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import pathlib
+import sys
+import types
+
+import jax
+import pytest
+
+import mylib
+
+OPTAX = pathlib.Path(importlib.util.find_spec("optax").origin).parent
+LEAST_SHARE = 0.95
+KINDS = ("private", "deprecated", "experimental", "difference")
+NAMESPACES = (
+    *("transforms", "schedules", "losses", "tree_utils", "tree", "projections"),
+    *("assignment", "perturbations", "microbatching", "contrib"),
+)
+
+
+class StandIn(types.ModuleType):
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        own = self.__name__.split(".")[1:]
+        if _source(*own, name):
+            return importlib.import_module(f"{self.__name__}.{name}")
+        places = [getattr(mylib, n, None) for n in (*own[:1], *NAMESPACES)]
+        for place in (places[0] if own else None, mylib, *places):
+            if hasattr(place, name) and not name.startswith("_"):
+                return getattr(place, name)
+        raise AttributeError(f"mylib has no public {name!r}, which {self.__name__} has")
+
+
+def _source(*parts):
+    path = OPTAX.joinpath(*parts)
+    return next((p for p in (path / "__init__.py", path.with_suffix(".py")) if p.exists()), None)
+
+
+class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path, target=None):
+        top, *parts = name.split(".")
+        if top != "optax" or not _source(*parts):
+            return None
+        if name.endswith(("_test", "test_utils")):
+            return importlib.util.spec_from_file_location(name, _source(*parts))
+        spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
+        spec.submodule_search_locations = [str(OPTAX.joinpath(*parts))]
+        return spec
+
+    def create_module(self, spec):
+        return StandIn(spec.name)
+
+    def exec_module(self, module):
+        pass
+
+
+sys.meta_path.insert(0, Finder())
+# pytest would load the real package around each test file, unless one is there already.
+for folder in {path.parent for path in OPTAX.rglob("*_test.py")}:
+    importlib.import_module(".".join(folder.relative_to(OPTAX.parent).parts))
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update(
+    "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[2] / ".cache/jax")
+)
+
+EXPECTED = dict(
+    line.split(" | ")
+    for path in sorted(pathlib.Path(__file__).with_name("expected").iterdir())
+    for line in path.read_text().splitlines()
+)
+assert all(reason.startswith(KINDS) for reason in EXPECTED.values())
+
+
+@pytest.fixture(autouse=True, scope="class")
+def _free_compiled_code():
+    yield
+    jax.clear_caches()
+
+
+def _reason(report):
+    name = report.nodeid.rpartition("/")[2]
+    return next((r for p, r in EXPECTED.items() if fnmatch.fnmatchcase(name, p)), None)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_sessionfinish(session):
+    yield
+    terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+    if hasattr(session.config, "workerinput"):
+        return
+    failed = {r.nodeid: _reason(r) for k in ("failed", "error") for r in terminal.stats.get(k, [])}
+    passed = len({r.nodeid for r in terminal.stats.get("passed", [])} - failed.keys())
+    for reason, count in collections.Counter(filter(None, failed.values())).most_common():
+        terminal.write_line(f"{count:5} {reason}")
+    unexplained = sorted(name for name, reason in failed.items() if not reason)
+    for name in unexplained:
+        terminal.write_line(f"UNEXPLAINED {name}")
+    share = passed / max(passed + len(failed), 1)
+    terminal.write_line(f"{passed} of {passed + len(failed)} passed: {share:.1%}")
+    session.exitstatus = int(bool(unexplained) or share < LEAST_SHARE)
