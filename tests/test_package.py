@@ -13,7 +13,8 @@ LAYERS = [
     ["transforms", "tree_utils.py", "numerics.py"],
     ["schedules"],
     ["optimizers"],
-    ["contrib"],
+    ["contrib", "_inspection"],
+    ["_own.py"],
     ["__init__.py"],
 ]
 LEVEL = {name.removesuffix(".py"): level for level, names in enumerate(LAYERS) for name in names}

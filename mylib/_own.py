@@ -1,0 +1,1 @@
+"""The top-level names that Optax does not have."""
