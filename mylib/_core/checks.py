@@ -66,6 +66,13 @@ def schedule(**values: Any) -> None:
             )
 
 
+def function(**values: Any) -> None:
+    """Requires things that can be called."""
+    for name, value in values.items():
+        if not callable(value):
+            raise ValueError(f"{name} must be a function, but it is {value!r}.")
+
+
 def float_dtype(**values: DTypeLike | None) -> None:
     """Requires floating-point dtypes, or None."""
     for name, value in values.items():

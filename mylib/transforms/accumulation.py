@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from mylib._core import checks
+from mylib._core import checks, moments
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, Updates
-from mylib._engine import each, leafwise, treewise, zeros
+from mylib._engine import average, each, leafwise, treewise, zeros
 
 
 class TraceState(NamedTuple):
@@ -40,6 +40,36 @@ def trace(
     checks.float_dtype(accumulator_dtype=accumulator_dtype)
     slots = dict(trace=zeros(accumulator_dtype))
     return leafwise(_trace, TraceState, slots, decay=decay, nesterov=bool(nesterov))
+
+
+class EmaState(NamedTuple):
+    """The number of steps taken, and the average before its bias is removed."""
+
+    count: jax.Array  # type: ignore[assignment]
+    ema: Updates
+
+
+def _ema(
+    grad: jax.Array, state: EmaState, param: None, *, decay: moments.Decay, debias: bool
+) -> tuple[jax.Array, dict]:
+    mean = moments.ema(state.ema, grad, decay)
+    return mean * decay.debias if debias else mean, dict(ema=mean)
+
+
+def ema(
+    decay: Scalar, debias: bool = True, accumulator_dtype: DTypeLike | None = None
+) -> GradientTransformationExtraArgs:
+    """The exponential moving average of the updates: `m = decay * m + (1 - decay) * g`.
+
+    Args:
+      decay: How much of the average each step keeps.
+      debias: Emit `m / (1 - decay**t)`, which makes up for `m` starting at zero.
+      accumulator_dtype: The dtype to store `m` in. By default it is float32 or better.
+    """
+    (checks.below_one if debias else checks.fraction)(decay=decay)
+    checks.float_dtype(accumulator_dtype=accumulator_dtype)
+    slots = dict(ema=zeros(accumulator_dtype))
+    return leafwise(_ema, EmaState, slots, decay=average(decay), debias=bool(debias))
 
 
 class ApplyEvery(NamedTuple):

@@ -1,5 +1,7 @@
 """Bounding the size of updates."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -26,12 +28,8 @@ def clip(max_delta: Scalar) -> GradientTransformationExtraArgs:
 def _clip_by_global_norm(
     grads: list[jax.Array], state: EmptyState, params: list[None], *, max_norm: jax.Array
 ) -> tuple[list[jax.Array], dict]:
-    scaled, scale = norms.scaled_norm(grads)
-    fits = scaled <= max_norm * scale
-    first, second = jnp.where(fits, 1, scale), _ratio_unless(fits, max_norm, scaled)
-    # Multiplying by scalars, where a division would not, lets XLA fuse this into the next rule.
-    # There are two because their product can underflow.
-    return each(_rescale, grads, first=first, second=second), {}
+    first, second = shrinking_factors(*norms.scaled_norm(grads), max_norm)
+    return each(rescale, grads, first=first, second=second), {}
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformationExtraArgs:
@@ -48,10 +46,36 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformationExtraArgs:
     return treewise(_clip_by_global_norm, max_norm=max_norm)
 
 
-def _rescale(x: jax.Array, *, first: jax.Array, second: jax.Array) -> jax.Array:
+def _clip_by_block_rms(
+    grad: jax.Array, state: EmptyState, param: None, *, threshold: jax.Array
+) -> tuple[jax.Array, dict]:
+    scaled, scale = norms.scaled_norm([grad])
+    first, second = shrinking_factors(scaled / math.sqrt(max(grad.size, 1)), scale, threshold)
+    return rescale(grad, first=first, second=second), {}
+
+
+def clip_by_block_rms(threshold: Scalar) -> GradientTransformationExtraArgs:
+    """Scales each leaf by `min(1, threshold / rms)`, with the root mean square of its entries.
+
+    This is Adafactor's update clipping. Shazeer and Stern, 2018, arXiv:1804.04235.
+    """
+    checks.non_negative(threshold=threshold)
+    return leafwise(_clip_by_block_rms, threshold=threshold)
+
+
+def shrinking_factors(
+    scaled: jax.Array, scale: jax.Array, limit: Scalar
+) -> tuple[jax.Array, jax.Array]:
+    """`min(1, limit / size)` for the size `scaled / scale`, as two factors, lest it underflow."""
+    fits = scaled <= limit * scale
+    return jnp.where(fits, 1, scale), _ratio_unless(fits, limit, scaled)
+
+
+def rescale(x: jax.Array, *, first: jax.Array, second: jax.Array) -> jax.Array:
+    """Multiplying by scalars, where a division would not, lets XLA fuse this into the next rule."""
     return x * first * second
 
 
-def _ratio_unless(fits: jax.Array, limit: jax.Array, size: jax.Array) -> jax.Array:
+def _ratio_unless(fits: jax.Array, limit: Scalar, size: jax.Array) -> jax.Array:
     """`limit / size`, or 1 where it fits. The derivative is finite where the size is 0."""
     return jnp.where(fits, 1, limit) / jnp.where(fits, 1, size)
