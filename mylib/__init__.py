@@ -1,10 +1,18 @@
 """Functional optimizers and linear-algebra primitives for JAX."""
 
-from mylib import contrib, linalg, losses, optimizers, schedules, transforms, tree
+from mylib import contrib, linalg, losses, optimizers, schedules, transforms, tree, tree_utils
 from mylib._core.types import *
+from mylib._own import *
 from mylib.losses import *
 from mylib.optimizers import *
 from mylib.schedules import *
 from mylib.transforms import *
 from mylib.transforms import partition as multi_transform
+from mylib.tree import (
+    bias_correction,
+    update_infinity_moment,
+    update_moment,
+    update_moment_per_elem_norm,
+)
+from mylib.tree import map_params as tree_map_params
 from mylib.tree.reductions import global_norm

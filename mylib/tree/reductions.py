@@ -1,6 +1,10 @@
 """Numbers that describe a whole tree. They are computed in float32 or better."""
 
+import builtins
 import functools
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +29,7 @@ def norm(tree: Tree, ord: int | float | str | None = None, squared: bool = False
     """
     if ord not in (None, 1, 2, jnp.inf, "inf", "infinity"):
         raise ValueError(f'ord must be 1, 2, None or "inf", but it is {ord!r}.')
-    return _norm([leaf for leaf in jax.tree.leaves(tree) if dtypes.is_numeric(leaf)], ord, squared)
+    return _norm(_numbers(tree), ord, squared)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -70,4 +74,49 @@ def _vdot(xs: list[jax.Array], ys: list[jax.Array]) -> jax.Array:
 
 def size(tree: Tree) -> int:
     """The number of entries in all the tree's arrays."""
-    return sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree) if dtypes.is_array(leaf))
+    return builtins.sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree) if dtypes.is_array(leaf))
+
+
+def sum(tree: Tree, associative_reduction: bool = False) -> jax.Array:
+    """The sum of all the tree's entries. Integers stay integers.
+
+    `associative_reduction` adds the leaves' sums pairwise, and not one after another.
+    """
+    parts = [
+        jnp.sum(leaf, dtype=dtypes.wide(jnp.result_type(leaf)) if dtypes.is_inexact(leaf) else None)
+        for leaf in _numbers(tree)
+    ] or [jnp.asarray(0)]
+    fold: Any = jax.tree.reduce_associative if associative_reduction else jax.tree.reduce
+    return fold(operator.add, parts)
+
+
+def max(tree: Tree) -> jax.Array:
+    """The largest of the tree's entries, in their dtype, or `-inf` if it has none."""
+    return _extreme(jnp.max, jnp.maximum, -jnp.inf, tree)
+
+
+def min(tree: Tree) -> jax.Array:
+    """The smallest of the tree's entries, in their dtype, or `inf` if it has none."""
+    return _extreme(jnp.min, jnp.minimum, jnp.inf, tree)
+
+
+def _extreme(reduce: Callable, pick: Callable, empty: float, tree: Tree) -> jax.Array:
+    parts = [reduce(leaf) for leaf in _numbers(tree) if jnp.size(leaf)]
+    return functools.reduce(pick, parts or [jnp.asarray(empty)])
+
+
+def allclose(
+    a: Tree, b: Tree, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+) -> jax.Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)` holds for every entry of two trees."""
+
+    def close(x: Any, y: Any) -> jax.Array:
+        # Half precision would round the tolerances, the default `atol` to 0.
+        x, y = (dtypes.widen(jnp.asarray(z)) if dtypes.is_inexact(z) else z for z in (x, y))
+        return jnp.allclose(x, y, rtol, atol, equal_nan)
+
+    return jnp.array(jax.tree.leaves(jax.tree.map(close, a, b)), bool).all()
+
+
+def _numbers(tree: Tree) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(tree) if dtypes.is_numeric(leaf)]

@@ -1,0 +1,149 @@
+"""Finding, replacing and mapping the parts of an optimizer's state."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeAlias
+
+import jax
+from jax.tree_util import DictKey
+
+from mylib._core.types import GradientTransformation, OptState, Params, Tree
+
+KeyPath: TypeAlias = tuple[Any, ...]
+Filter: TypeAlias = Callable[[KeyPath, Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class NamedTupleKey:
+    """A step of a path into a NamedTuple. With the class's name, a filter can tell states apart."""
+
+    tuple_name: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.tuple_name}.{self.name}"
+
+
+def get_all_with_path(
+    tree: Tree, key: Hashable, filtering: Filter | None = None
+) -> list[tuple[KeyPath, Any]]:
+    """Every `(path, value)` that `key` names, outermost first.
+
+    Args:
+      tree: Any tree, usually an optimizer's state.
+      key: A field of a NamedTuple, a key of a dict, or the name of a NamedTuple's class.
+      filtering: `filtering(path, value)` says whether to keep a match.
+    """
+    found = [
+        (path, node)
+        for path, node in _walk((), tree)
+        if key in _names(path, node) and (filtering is None or filtering(path, node))
+    ]
+    return sorted(found, key=lambda match: len(match[0]))
+
+
+def get(tree: Tree, key: Hashable, default: Any = None, filtering: Filter | None = None) -> Any:
+    """The one value that `get_all_with_path` finds, or `default`. Several are a `KeyError`.
+
+    >>> state = mylib.adam(1e-3).init(jnp.ones(2))
+    >>> mylib.tree.get(state, "count")
+    Array(0, dtype=int32)
+    """
+    found = get_all_with_path(tree, key, filtering)
+    if len(found) > 1:
+        places = ", ".join("/".join(map(str, path)) for path, _ in found)
+        raise KeyError(f"Found multiple values for {key!r}: {places}. Pick one with filtering.")
+    return found[0][1] if found else default
+
+
+def set(tree: Tree, filtering: Filter | None = None, /, **kwargs: Any) -> Tree:
+    """The tree with a new value at every place that each keyword names.
+
+    Names and `filtering` are as in `get_all_with_path`. A name with no match is a `KeyError`.
+    """
+    for key in kwargs:
+        if not get_all_with_path(tree, key, filtering):
+            kept = "" if filtering is None else " that filtering keeps"
+            raise KeyError(f"Found no values matching {key!r}{kept}, so there is nothing to set.")
+
+    def replace(path: KeyPath, node: Any) -> Any:
+        for name in _names(path, node):
+            if name in kwargs and (filtering is None or filtering(path, node)):
+                return kwargs[name]
+        children, structure = _children(node)
+        if not children:
+            return node
+        return structure.unflatten(replace((*path, step), child) for step, child in children)
+
+    return replace((), tree)
+
+
+def map_params(
+    initable: GradientTransformation | Callable[[Params], OptState],
+    f: Callable[..., Any],
+    state: OptState,
+    /,
+    *rest: Tree,
+    transform_non_params: Callable[[Any], Any] | None = None,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> OptState:
+    """Maps `f` over those parts of a state that have the structure of the parameters.
+
+    Args:
+      initable: The transformation that the state belongs to, or its `init`.
+      f: Called with a leaf of such a part, and the matching leaf of each tree in `rest`.
+      state: The state, or a tree of its shapes.
+      *rest: Trees like the parameters, such as their shardings.
+      transform_non_params: Called on every other leaf. By default those stay as they are.
+      is_leaf: As in `jax.tree.map`. Use it to stop at the `MaskedNode`s of a masked state.
+
+    >>> tx, params = mylib.scale_by_adam(), {"w": jnp.ones(2)}
+    >>> mylib.tree.map_params(tx, jnp.shape, tx.init(params))
+    ScaleByAdamState(count=Array(0, dtype=int32), mu={'w': (2,)}, nu={'w': (2,)})
+    """
+    outline = getattr(initable, "init", initable)(_Parameters())  # type: ignore[operator]
+
+    def is_params(node: Any) -> bool:
+        return isinstance(node, _Parameters)
+
+    def visit(marker: Any, part: Any) -> Any:
+        if is_params(marker):
+            return jax.tree.map(f, part, *rest, is_leaf=is_leaf)
+        return part if transform_non_params is None else transform_non_params(part)
+
+    return jax.tree.map(visit, outline, state, is_leaf=is_params)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Parameters:
+    """A tree without leaves. It survives mapping, so it shows where `init` puts parameters."""
+
+
+def _is_named_tuple(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _names(path: KeyPath, node: Any) -> Iterator[Hashable]:
+    """What a node may be asked for as."""
+    if path and isinstance(path[-1], NamedTupleKey):
+        yield path[-1].name
+    elif path and isinstance(path[-1], DictKey):
+        yield path[-1].key
+    if _is_named_tuple(node):
+        yield type(node).__name__
+
+
+def _children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """One level of a tree: each child with the step that leads to it, and how to rebuild it."""
+    entries, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if _is_named_tuple(node):
+        steps = [NamedTupleKey(type(node).__name__, field) for field in node._fields]
+        return list(zip(steps, node, strict=True)), structure
+    return [(path[0], child) for path, child in entries if path], structure
+
+
+def _walk(path: KeyPath, node: Any) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, node
+    for step, child in _children(node)[0]:
+        yield from _walk((*path, step), child)
