@@ -77,6 +77,35 @@ def subtract_square(squares: jax.Array, x: jax.Array) -> jax.Array:
     return jax.lax.select(squares < 0, huge, plain)
 
 
+def add_constant(squares: jax.Array, constant: jax.Array) -> jax.Array:
+    """`squares + constant`, for a constant that is too small to cause an overflow."""
+    return jax.lax.select(squares < 0, squares, squares + constant)
+
+
+def magnify(squares: jax.Array, factor: jax.Array) -> jax.Array:
+    """`squares * factor`, for a factor of 1 or more."""
+    plain = squares * factor
+    return jax.lax.select(plain == jnp.inf, squares * (factor * -_tiny(squares)), plain)
+
+
+def larger(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The larger of two sums of squares."""
+    low, high = jnp.minimum(first, second), jnp.maximum(first, second)
+    return jax.lax.select(low < 0, low, high)
+
+
+def smaller(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The smaller of two sums of squares."""
+    low, high = jnp.minimum(first, second), jnp.maximum(first, second)
+    return jax.lax.select(low < 0, high, low)
+
+
+def compare_square(squares: jax.Array, x: jax.Array) -> jax.Array:
+    """A number with the sign of `squares - |x|**2`."""
+    huge = -squares - square_of_scaled(x, _tiny(squares) ** 0.5)
+    return jax.lax.select(squares < 0, huge, squares - abs_square(x))
+
+
 def root(squares: jax.Array, offset: jax.Array | None = None) -> jax.Array:
     """`sqrt(squares + offset)`.
 

@@ -1,7 +1,7 @@
 """The Euclidean norm of a list of arrays, with no overflow or underflow on the way."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from mylib._core import dtypes
 from mylib._core.moments import abs_square, square_of_scaled
 
 _Scaled: TypeAlias = tuple[jax.Array, jax.Array]
+_Result = TypeVar("_Result")
 
 # Up to this size, copying a leaf costs less than compiling and launching a reduction for it.
 _SMALL_LEAF = 2**14
@@ -26,6 +27,17 @@ def scaled_norm(leaves: Sequence[jax.Array]) -> _Scaled:
     dtype = dtypes.wide(*(leaf.dtype for leaf in leaves))
     leaves = [dtypes.cast(leaf, dtype) for leaf in leaves]
     return _scaled_norm(leaves) if leaves else (jnp.zeros((), dtype), jnp.ones((), dtype))
+
+
+def with_rescue(
+    is_fine: jax.Array, plain: _Result, rescued: Callable[[], _Result], size: int
+) -> _Result:
+    """`rescued()`, a pass over `size` entries, which a CPU skips if `plain` is fine as it is."""
+    if size <= _SMALL_LEAF:
+        return rescued()
+    return jax.lax.platform_dependent(
+        cpu=lambda: jax.lax.cond(is_fine, lambda: plain, rescued), default=rescued
+    )
 
 
 @jax.custom_jvp

@@ -30,6 +30,7 @@ from mylib._engine.slots import (
     counter,
     load,
     store,
+    unbox,
 )
 
 Rule: TypeAlias = Callable[..., tuple[Any, dict[str, Any]]]
@@ -137,12 +138,7 @@ def _transformation(
     )
 
     def init(params: Params) -> OptState:
-        return state_type(
-            **{
-                name: jax.tree.map(s.create, params) if isinstance(s, Slot) else s.create(params)
-                for name, s in declared
-            }
-        )
+        return state_type(**{name: slot.create(params) for name, slot in declared})
 
     def bind(updates: Updates, state: OptState) -> staging.Step:
         staging.require_state(plan.name, state_type, state)
@@ -181,10 +177,7 @@ def _step(
     extra: staging.Extra,
 ) -> tuple[Updates, OptState]:
     grads, structure = paths.flatten(updates, keep=paths.is_hollow)
-    stored = {
-        name: paths.align(structure, getattr(state, name), names=("updates", f"state.{name}"))
-        for name, _ in plan.slots
-    }
+    stored = {name: _stored(updates, state, name, form) for name, form in plan.slots}
     active = _active_leaves(plan, structure, grads, stored)
     # Scalars of the state: as they will be stored, and as the rule sees them.
     kept, seen = _advance(plan, state)
@@ -226,9 +219,20 @@ def _step(
                 )
             else:
                 leaves[i] = dtypes.cast(value, leaves[i].dtype)
-        kept[name] = structure.unflatten(leaves)
+        kept[name] = jax.tree.unflatten(
+            jax.tree.structure(getattr(state, name)), jax.tree.leaves(leaves)
+        )
     kept |= {name: store(value, getattr(state, name)) for name, value in changed.items()}
     return structure.unflatten(grads), _replace(state, kept)
+
+
+def _stored(updates: Updates, state: OptState, name: str, form: Form) -> list[Any]:
+    """What a field of the state holds for each gradient."""
+    field = getattr(state, name)
+    if form == "free":
+        updates, field = unbox((updates, field))
+    structure = paths.flatten(updates, keep=paths.is_hollow)[1]
+    return paths.align(structure, field, names=("updates", f"state.{name}"))
 
 
 def _apply_to_tree(

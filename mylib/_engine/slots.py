@@ -23,10 +23,29 @@ class Slot:
     start: Callable[[jax.Array], Tree]
     form: Form
 
-    def create(self, param: Any) -> Tree:
+    def create(self, params: Params) -> Tree:
+        tree = jax.tree.map(self._for_leaf, params)
+        return unbox(tree, _cannot_hold_state) if self.form == "free" else tree
+
+    def _for_leaf(self, param: Any) -> Tree:
         if dtypes.is_inexact(param):
             return self.start(param)
         return jnp.zeros_like(param) if dtypes.is_numeric(param) and self.form != "free" else None
+
+
+def unbox(tree: Tree, where: Callable[[Any], bool] = lambda box: True) -> Tree:
+    """The tree with the contents of NNX's variables in their place."""
+
+    def is_box(node: Any) -> bool:
+        return hasattr(type(node), "get_metadata") and hasattr(node, "get_value") and where(node)
+
+    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, tree, is_leaf=is_box)
+
+
+def _cannot_hold_state(box: Any) -> bool:
+    """NNX would shard a variable's state like the parameter, whatever its shape."""
+    annotations = {"out_sharding", "optimizer_sharding", "sharding_names"}
+    return not (dtypes.is_array(box.get_value()) and annotations.isdisjoint(box.get_metadata()))
 
 
 def filled(value: Scalar, dtype: DTypeLike | None = None, *, real: bool = False) -> Slot:
@@ -97,17 +116,21 @@ class SharedSlot:
 
     value: Any
     dtype: DTypeLike | None
+    shape: tuple[int, ...] | None = None
     counts_steps: bool = False
 
     def create(self, params: Params) -> jax.Array:
         floats = {jnp.result_type(x) for x in jax.tree.leaves(params) if dtypes.is_inexact(x)}
         dtype = dtypes.real(dtypes.wide(*floats)) if self.dtype is None else self.dtype
-        return jnp.array(self.value, dtype, copy=True)
+        value = self.value if self.shape is None else jnp.full(self.shape, self.value, dtype)
+        return jnp.array(value, dtype, copy=True)
 
 
-def shared(value: Any, dtype: DTypeLike | None = None) -> SharedSlot:
+def shared(
+    value: Any, dtype: DTypeLike | None = None, shape: tuple[int, ...] | None = None
+) -> SharedSlot:
     """One array for the whole tree, in `dtype` or else real and as precise as any parameter."""
-    return SharedSlot(value, dtype)
+    return SharedSlot(value, dtype, shape)
 
 
 def counter() -> SharedSlot:

@@ -1,7 +1,23 @@
 """Optimizers, one family a file."""
 
+from mylib.optimizers.adabelief import ScaleByBeliefState, adabelief, scale_by_belief
+from mylib.optimizers.adadelta import ScaleByAdaDeltaState, adadelta, scale_by_adadelta
+from mylib.optimizers.adafactor import FactoredState, adafactor, scale_by_factored_rms
 from mylib.optimizers.adagrad import ScaleByRssState, adagrad, scale_by_rss
-from mylib.optimizers.adam import ScaleByAdamState, adam, adamw, scale_by_adam
+from mylib.optimizers.adam import ScaleByAdamState, adam, adamw, nadam, nadamw, scale_by_adam
+from mylib.optimizers.adamax import adamax, adamaxw, scale_by_adamax
+from mylib.optimizers.adan import ScaleByAdanState, adan, scale_by_adan
+from mylib.optimizers.amsgrad import ScaleByAmsgradState, amsgrad, scale_by_amsgrad
+from mylib.optimizers.distance_over_gradients import scale_by_distance_over_gradients
+from mylib.optimizers.lion import ScaleByLionState, lion, scale_by_lion
+from mylib.optimizers.novograd import ScaleByNovogradState, novograd, scale_by_novograd
+from mylib.optimizers.optimistic import (
+    optimistic_adam_v2,
+    optimistic_gradient_descent,
+    scale_by_optimistic_gradient,
+)
+from mylib.optimizers.polyak import polyak_sgd, scale_by_polyak
+from mylib.optimizers.radam import radam, scale_by_radam
 from mylib.optimizers.rmsprop import (
     ScaleByRmsState,
     ScaleByRmsWithCountState,
@@ -11,27 +27,77 @@ from mylib.optimizers.rmsprop import (
     scale_by_rms,
     scale_by_stddev,
 )
+from mylib.optimizers.rprop import ScaleByRpropState, rprop, scale_by_rprop
 from mylib.optimizers.sgd import noisy_sgd, sgd
-from mylib.optimizers.trust_ratio import fromage, lamb, scale_by_trust_ratio
+from mylib.optimizers.sign import scale_by_sign, sign_sgd, signum
+from mylib.optimizers.sm3 import ScaleBySM3State, scale_by_sm3, sm3
+from mylib.optimizers.trust_ratio import fromage, lamb, lars, scale_by_trust_ratio
+from mylib.optimizers.yogi import scale_by_yogi, yogi
 
 __all__ = [
+    "FactoredState",
+    "ScaleByAdaDeltaState",
     "ScaleByAdamState",
+    "ScaleByAdanState",
+    "ScaleByAmsgradState",
+    "ScaleByBeliefState",
+    "ScaleByLionState",
+    "ScaleByNovogradState",
     "ScaleByRStdDevState",
     "ScaleByRStdDevWithCountState",
     "ScaleByRmsState",
     "ScaleByRmsWithCountState",
+    "ScaleByRpropState",
     "ScaleByRssState",
+    "ScaleBySM3State",
+    "adabelief",
+    "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
+    "adamax",
+    "adamaxw",
     "adamw",
+    "adan",
+    "amsgrad",
     "fromage",
     "lamb",
+    "lars",
+    "lion",
+    "nadam",
+    "nadamw",
     "noisy_sgd",
+    "novograd",
+    "optimistic_adam_v2",
+    "optimistic_gradient_descent",
+    "polyak_sgd",
+    "radam",
     "rmsprop",
+    "rprop",
+    "scale_by_adadelta",
     "scale_by_adam",
+    "scale_by_adamax",
+    "scale_by_adan",
+    "scale_by_amsgrad",
+    "scale_by_belief",
+    "scale_by_distance_over_gradients",
+    "scale_by_factored_rms",
+    "scale_by_lion",
+    "scale_by_novograd",
+    "scale_by_optimistic_gradient",
+    "scale_by_polyak",
+    "scale_by_radam",
     "scale_by_rms",
+    "scale_by_rprop",
     "scale_by_rss",
+    "scale_by_sign",
+    "scale_by_sm3",
     "scale_by_stddev",
     "scale_by_trust_ratio",
+    "scale_by_yogi",
     "sgd",
+    "sign_sgd",
+    "signum",
+    "sm3",
+    "yogi",
 ]

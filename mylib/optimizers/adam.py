@@ -26,6 +26,11 @@ class ScaleByAdamState(NamedTuple):
     nu: Updates
 
 
+def debiased_mean(mu: jax.Array, grad: jax.Array, b1: Decay, nesterov: bool) -> jax.Array:
+    """The average gradient without its bias towards 0; with `nesterov`, as of one step ahead."""
+    return ema(mu * b1.next_debias, grad * b1.debias, b1) if nesterov else mu * b1.debias
+
+
 def _scale_by_adam(
     grad: jax.Array,
     state: ScaleByAdamState,
@@ -39,7 +44,7 @@ def _scale_by_adam(
 ) -> tuple[jax.Array, dict]:
     mu = ema(state.mu, grad, b1)
     nu = ema_of_square(state.nu, grad, b2)
-    mean = ema(mu * b1.next_debias, grad * b1.debias, b1) if nesterov else mu * b1.debias
+    mean = debiased_mean(mu, grad, b1, nesterov)
     return mean / (debiased_root(nu, b2, eps_root) + eps), dict(mu=mu, nu=nu)
 
 
@@ -127,4 +132,36 @@ def adamw(
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
         add_decayed_weights(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
+    )
+
+
+def nadam(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+) -> GradientTransformationExtraArgs:
+    """`adam` with Nesterov's momentum. Dozat, 2016, "Incorporating Nesterov momentum into Adam"."""
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+
+
+def nadamw(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    mask: MaskOrFn | None = None,
+    *,
+    nesterov: bool = True,
+) -> GradientTransformationExtraArgs:
+    """`adamw` with Nesterov's momentum."""
+    return adamw(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
     )

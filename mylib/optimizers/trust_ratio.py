@@ -14,7 +14,7 @@ from mylib._core.types import (
 )
 from mylib._engine import leafwise
 from mylib.optimizers.adam import scale_by_adam
-from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
+from mylib.transforms import add_decayed_weights, chain, masked, scale_by_learning_rate, trace
 
 
 def _scale_by_trust_ratio(
@@ -52,6 +52,31 @@ def scale_by_trust_ratio(
         min_norm=min_norm,
         trust_coefficient=trust_coefficient,
         eps=eps,
+    )
+
+
+def lars(
+    learning_rate: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay_mask: MaskOrFn = True,
+    trust_coefficient: Scalar = 0.001,
+    eps: Scalar = 0.0,
+    trust_ratio_mask: MaskOrFn = True,
+    momentum: Scalar = 0.9,
+    nesterov: bool = False,
+) -> GradientTransformationExtraArgs:
+    """LARS: an L2 penalty, `scale_by_trust_ratio`, the learning rate, then momentum.
+
+    You et al., 2017, arXiv:1708.03888. The masks are true for the parameters that get the penalty
+    and the trust ratio. Biases and the scales of normalisation layers usually get neither.
+    """
+    checks.finite(momentum=momentum)
+    ratio = scale_by_trust_ratio(trust_coefficient=trust_coefficient, eps=eps)
+    return chain(
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        masked(ratio, True if trust_ratio_mask is None else trust_ratio_mask),
+        scale_by_learning_rate(learning_rate),
+        trace(momentum, nesterov),
     )
 
 
