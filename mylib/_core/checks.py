@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from mylib._core import dtypes
+
 
 def _require(
     values: dict[str, Any], holds: Callable[[np.ndarray], np.ndarray], wanted: str
@@ -71,6 +73,12 @@ def function(**values: Any) -> None:
     for name, value in values.items():
         if not callable(value):
             raise ValueError(f"{name} must be a function, but it is {value!r}.")
+
+
+def scalar(source: str, value: Any) -> None:
+    """Requires one number or truth value from the user's function `source`."""
+    if not dtypes.is_numeric(value) or np.ndim(value) != 0:
+        raise ValueError(f"{source} must give a scalar, but it gave {value!r}.")
 
 
 def float_dtype(**values: DTypeLike | None) -> None:

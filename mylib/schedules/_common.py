@@ -27,17 +27,31 @@ def progress(step: ArrayLike, begin: ArrayLike, length: ArrayLike) -> tuple[jax.
     return done / total, left / total
 
 
+def cosine_weights(done: jax.Array, left: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`(1 + cos(pi * done)) / 2` and its complement, each without cancellation."""
+    return jnp.sin(jnp.pi / 2 * left) ** 2, jnp.sin(jnp.pi / 2 * done) ** 2
+
+
 def blend(
-    start: Scalar, end: Scalar, weight: jax.Array, rest: jax.Array, power: Scalar
+    start: Scalar, end: Scalar, weight: jax.Array, rest: jax.Array, power: Scalar | None
 ) -> jax.Array:
-    """`end + (start - end) * weight**power`, given `weight` and `rest = 1 - weight`."""
-    first, last, exponent = floats(start, end, power)
-    kept = weight**exponent
-    is_early = (kept > 0.5) & (rest < 1)
-    lost = -jnp.expm1(exponent * jnp.log1p(-jnp.where(is_early, rest, 0)))
+    """`end + (start - end) * weight**power`, given `weight` and `rest = 1 - weight`. None stands for 1."""
+    first, last = floats(start, end)
+    if power is None:
+        kept, lost, is_early = weight, rest, weight > 0.5
+    else:
+        (exponent,) = floats(power)
+        kept = weight**exponent
+        is_early = (kept > 0.5) & (rest < 1)
+        lost = -jnp.expm1(exponent * jnp.log1p(-jnp.where(is_early, rest, 0)))
     return jnp.where(is_early, first + (last - first) * lost, last + (first - last) * kept)
 
 
 def steps(count: Scalar) -> Scalar:
     """A number of steps as `jit` can take it: a float where it is too large for int32."""
     return float(count) if isinstance(count, int) and count > jnp.iinfo(jnp.int32).max else count
+
+
+def unless_one(power: Scalar) -> Scalar | None:
+    """None for a plain 1, so that `blend` can leave out the power and its rounding."""
+    return None if isinstance(power, int | float) and power == 1 else power

@@ -8,7 +8,15 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks
 from mylib._core.types import Scalar, Schedule
-from mylib.schedules._common import as_step, blend, floats, progress, steps
+from mylib.schedules._common import (
+    as_step,
+    blend,
+    cosine_weights,
+    floats,
+    progress,
+    steps,
+    unless_one,
+)
 
 
 def constant_schedule(value: Scalar) -> Schedule:
@@ -19,7 +27,7 @@ def constant_schedule(value: Scalar) -> Schedule:
 
 @jax.jit
 def _polynomial(
-    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar, begin: int, length: int
+    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar | None, begin: int, length: int
 ) -> jax.Array:
     done, left = progress(count, jnp.maximum(begin, 0), jnp.where(length > 0, length, 1))
     return jnp.where(length > 0, blend(start, end, left, done, power), *floats(start))
@@ -41,7 +49,7 @@ def polynomial_schedule(
     checks.finite(transition_steps=transition_steps, transition_begin=transition_begin)
     checks.non_negative(power=power)
     span = steps(transition_begin), steps(transition_steps)
-    return lambda count: _polynomial(count, init_value, end_value, power, *span)
+    return lambda count: _polynomial(count, init_value, end_value, unless_one(power), *span)
 
 
 def linear_schedule(
@@ -56,18 +64,16 @@ def linear_schedule(
 
 
 @jax.jit
-def _cosine(count: ArrayLike, start: Scalar, end: Scalar, power: Scalar, length: int) -> jax.Array:
-    done, left = progress(count, 0, length)
-    # (1 + cos(pi * done)) / 2 and its complement, each without cancellation.
-    return blend(
-        start, end, jnp.sin(jnp.pi / 2 * left) ** 2, jnp.sin(jnp.pi / 2 * done) ** 2, power
-    )
+def _cosine(
+    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar | None, length: int
+) -> jax.Array:
+    return blend(start, end, *cosine_weights(*progress(count, 0, length)), power)
 
 
 def cosine_between(start: Scalar, end: Scalar, length: int, exponent: Scalar) -> Schedule:
     """Half a cosine wave from `start` to `end`."""
     checks.non_negative(exponent=exponent)
-    return lambda count: _cosine(count, start, end, exponent, steps(length))
+    return lambda count: _cosine(count, start, end, unless_one(exponent), steps(length))
 
 
 def cosine_decay_schedule(

@@ -1,7 +1,8 @@
 """Schedules made of others, one after another."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,20 @@ def warmup_exponential_decay_schedule(
         peak_value, transition_steps, decay_rate, transition_begin, staircase, end_value
     )
     return _after_warmup(init_value, peak_value, warmup_steps, decay)
+
+
+def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
+    """Warm restarts: a `warmup_cosine_decay_schedule` for each dict of arguments, in turn.
+
+    Loshchilov and Hutter, 2016, arXiv:1608.03983.
+    """
+    cycles = list(cosine_kwargs)
+    if not cycles:
+        raise ValueError("cosine_kwargs is empty. Give a dict of arguments for each cycle.")
+    members = [warmup_cosine_decay_schedule(**cycle) for cycle in cycles]
+    return join_schedules(
+        members, list(itertools.accumulate(c["decay_steps"] for c in cycles[:-1]))
+    )
 
 
 def _after_warmup(start: Scalar, peak: Scalar, warmup_steps: int, then: Schedule) -> Schedule:

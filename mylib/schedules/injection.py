@@ -1,0 +1,242 @@
+"""Keeping an optimizer's hyperparameters in its state, where they can be read and changed."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
+
+from mylib._core import checks, dtypes
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    Scalar,
+    Schedule,
+    Tree,
+    Updates,
+)
+from mylib._engine import shared, staging
+from mylib._engine.slots import advance_count
+from mylib.transforms._wrapping import in_dtypes_of, observing
+
+
+@runtime_checkable
+class StatefulSchedule(Protocol):
+    """A schedule with a state of its own. It gets the extra arguments of the optimizer's update."""
+
+    def init(self) -> Tree:
+        """The first state."""
+
+    def update(self, state: Tree, **extra_args: Any) -> Tree:
+        """The next state."""
+
+    def __call__(self, state: Tree, **extra_args: Any) -> Scalar:
+        """The value in this state."""
+
+
+class WrappedScheduleState(NamedTuple):
+    """The number of steps taken."""
+
+    count: jax.Array  # type: ignore[assignment]
+
+
+class WrappedSchedule:
+    """A function of the step, as a `StatefulSchedule`."""
+
+    def __init__(self, schedule_fn: Schedule) -> None:
+        checks.schedule(schedule_fn=schedule_fn)
+        self.schedule_fn = schedule_fn
+
+    def init(self) -> WrappedScheduleState:
+        """Step 0."""
+        return WrappedScheduleState(jnp.zeros((), jnp.int32))
+
+    def update(self, state: WrappedScheduleState, **extra_args: Any) -> WrappedScheduleState:
+        """The next step."""
+        return WrappedScheduleState(advance_count(state.count))
+
+    def __call__(self, state: WrappedScheduleState, **extra_args: Any) -> Scalar:
+        return self.schedule_fn(state.count)
+
+
+class InjectStatefulHyperparamsState(NamedTuple):
+    """The steps taken, the values last used, each schedule's state, and the optimizer's state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    hyperparams: dict[str, jax.Array]
+    hyperparams_states: dict[str, Tree]
+    inner_state: OptState
+
+
+def inject_hyperparams(
+    inner_factory: Callable[..., GradientTransformation],
+    static_args: str | Iterable[str] = (),
+    hyperparam_dtype: DTypeLike | None = None,
+) -> Callable[..., GradientTransformationExtraArgs]:
+    """Makes a factory such as `adam` keep its numbers in `state.hyperparams`.
+
+    A value written there holds from the next step on, and compiles nothing. Any of those numbers
+    may also be given as a schedule or a `StatefulSchedule`, which then sets it at each step.
+
+    The other arguments reach the factory as they are: flags, strings, dtypes, keys, trees, masks,
+    labels, functions that are not schedules, and integers that the factory declares as such, by an
+    annotation or a default.
+
+    Args:
+      inner_factory: A function that builds a transformation.
+      static_args: The names of further arguments to leave as they are.
+      hyperparam_dtype: The dtype to store the numbers in. By default it is float32, or float64 if a
+        parameter is.
+
+    >>> tx = mylib.inject_hyperparams(mylib.sgd)(learning_rate=1.0)
+    >>> state = tx.init(0.0)
+    >>> state.hyperparams["learning_rate"] *= 0.5
+    >>> tx.update(1.0, state)[0]
+    Array(-0.5, dtype=float32)
+    """
+    checks.function(inner_factory=inner_factory)
+    checks.float_dtype(hyperparam_dtype=hyperparam_dtype)
+    signature = inspect.signature(inner_factory)
+    declared = signature.parameters
+    static = {static_args} if isinstance(static_args, str) else set(static_args)
+    rest = next((p for p in declared.values() if p.kind is p.VAR_KEYWORD), None)
+    if rest is None and not static <= declared.keys():
+        raise ValueError(
+            f"static_args names {sorted(static - declared.keys())}, which the factory does not "
+            f"take. Choose from {list(declared)}."
+        )
+
+    @functools.wraps(inner_factory)
+    def factory(*args: Any, **kwargs: Any) -> GradientTransformationExtraArgs:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        others = bound.arguments.pop(rest.name) if rest else {}
+        live = {}
+        for name, value in (bound.arguments | others).items():
+            parameter = declared.get(name) or inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY
+            )
+            if name not in static and (found := _as_hyperparameter(parameter, value)) is not None:
+                live[name] = found
+
+        def build(values: dict[str, Any]) -> GradientTransformation:
+            named = {name: values.get(name, x) for name, x in bound.arguments.items()}
+            call = inspect.BoundArguments(signature, named)
+            loose = {name: values.get(name, x) for name, x in others.items()}
+            return inner_factory(*call.args, **call.kwargs, **loose)
+
+        return _injected(build, live, hyperparam_dtype)
+
+    return factory
+
+
+def _as_hyperparameter(parameter: inspect.Parameter, value: Any) -> Any:
+    """`value` as a number or a `StatefulSchedule`, or None if it is an option of another kind."""
+    if isinstance(value, type) or re.search("(^|_)(mask|labels?)(_fn)?$", parameter.name):
+        return None
+    if isinstance(value, StatefulSchedule):
+        return value
+    hint = "" if parameter.annotation in (parameter.empty, Any) else str(parameter.annotation)
+    is_real = isinstance(parameter.default, float) or re.search(
+        "float|Scalar|ArrayLike|Numeric", hint
+    )
+    if callable(value):
+        stays_a_function = hint and parameter.name.endswith("_fn")
+        return WrappedSchedule(value) if not stays_a_function and _is_schedule(value) else None
+    if not _is_number(value):
+        return None
+    if dtypes.is_inexact(value):
+        return value if is_real or not re.search(r"\bint\b", hint) else None
+    if is_real:
+        return 1.0 * value
+    is_undeclared = not hint and not isinstance(parameter.default, int)
+    return value if is_undeclared and jnp.result_type(value).kind == "i" else None
+
+
+def _is_number(value: Any) -> bool:
+    return dtypes.is_numeric(value) and jnp.result_type(value).kind != "b"
+
+
+def _is_schedule(function: Callable[..., Any]) -> bool:
+    try:
+        return _is_number(function(jnp.zeros((), jnp.int32)))
+    except Exception:  # It wants a tree, or more arguments. The factory will call it as it should.
+        return False
+
+
+def _injected(
+    build: Callable[[dict[str, Any]], GradientTransformation],
+    live: dict[str, Any],
+    dtype: DTypeLike | None,
+) -> GradientTransformationExtraArgs:
+    schedules = {name: x for name, x in live.items() if callable(x)}
+    first = live | {name: schedule(schedule.init()) for name, schedule in schedules.items()}
+    whole = {name for name, x in live.items() if not callable(x) and not dtypes.is_inexact(x)}
+    # Building one now refuses bad arguments at once, and shows whether a chain can compile it.
+    prototype = build(first)
+    checks.transformation("What inner_factory returns", prototype)
+
+    def stored(name: str, value: Any, tree: Tree) -> jax.Array:
+        if name in whole and not dtypes.is_inexact(value):
+            return jnp.array(value, jnp.int32)
+        return shared(value, dtype).create(tree)
+
+    def optimizer(values: dict[str, jax.Array]) -> GradientTransformation:
+        return build({n: dtypes.widen(x) if dtypes.is_inexact(x) else x for n, x in values.items()})
+
+    def init(params: Params) -> OptState:
+        values = {name: stored(name, value, params) for name, value in first.items()}
+        states = {name: schedule.init() for name, schedule in schedules.items()}
+        inner_state = optimizer(values).init(params)
+        return InjectStatefulHyperparamsState(jnp.zeros((), jnp.int32), values, states, inner_state)
+
+    def bind(
+        updates: Updates,
+        state: OptState,
+        bind_member: staging.BindMember,
+        params: Params = None,
+        extra: staging.Extra | None = None,
+    ) -> staging.Step:
+        staging.require_state("inject_hyperparams", InjectStatefulHyperparamsState, state)
+        if state.hyperparams.keys() != live.keys():
+            raise ValueError(
+                f"state.hyperparams has {sorted(state.hyperparams)}, but this optimizer's are "
+                f"{sorted(live)}. Change their values, and neither add nor remove any."
+            )
+        # The user may have written a Python number there.
+        values = {
+            name: x if isinstance(x, jax.Array) and not x.weak_type else stored(name, x, updates)
+            for name, x in state.hyperparams.items()
+        }
+        states = {}
+        for name, schedule in schedules.items():
+            own = state.hyperparams_states[name]
+            value = schedule(own, **extra or {})
+            values[name] = jnp.asarray(value, values[name].dtype)
+            states[name] = schedule.update(own, **extra or {})
+        step = bind_member(optimizer(values), updates, state.inner_state)
+        return Partial(_step, values, states, step)
+
+    is_plain = all(type(schedule) is WrappedSchedule for schedule in schedules.values())
+    return (staging.composite if is_plain else observing)(init, [prototype], bind)
+
+
+def _step(
+    values: dict[str, jax.Array],
+    states: dict[str, Tree],
+    step: staging.Step,
+    updates: Updates,
+    state: InjectStatefulHyperparamsState,
+    params: Params,
+    extra: staging.Extra,
+) -> tuple[Updates, InjectStatefulHyperparamsState]:
+    updates, inner_state = step(updates, state.inner_state, params, extra)
+    inner_state = in_dtypes_of(state.inner_state, inner_state)
+    return updates, type(state)(advance_count(state.count), values, states, inner_state)

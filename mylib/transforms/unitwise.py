@@ -1,0 +1,94 @@
+"""Clipping the gradient of each unit by the size of that unit's weights."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core import checks, dtypes
+from mylib._core.slice_norms import Axes, scaled_slice_norms
+from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
+from mylib._engine import leafwise
+from mylib.transforms.clipping import shrinking_factors
+
+
+def unitwise_norm(x: ArrayLike, axis: int | Axes | None = None) -> jax.Array:
+    """For each entry of `x`, the norm of the unit that it belongs to, in float32 or better.
+
+    A unit spans `axis`. By default it spans all of a vector, the first axis of an array of rank 2
+    or 3, and all but the last axis of a convolution's kernel, of rank 4 or 5.
+    """
+    x = dtypes.widen(jnp.asarray(x))
+    scaled, scale = _unit_norms(x, axis)
+    return jnp.broadcast_to(scaled / scale, x.shape)
+
+
+def unitwise_clip(
+    g_norm: ArrayLike, max_norm: ArrayLike, grad: ArrayLike, div_eps: Scalar = 1e-6
+) -> jax.Array:
+    """`grad`, times `max_norm / max(g_norm, div_eps)` wherever `g_norm` reaches `max_norm`."""
+    checks.non_negative(div_eps=div_eps)
+    grad = jnp.asarray(grad)
+    size, limit = (dtypes.widen(jnp.asarray(x)) for x in (g_norm, max_norm))
+    if size.shape != grad.shape or limit.shape not in (grad.shape, ()):
+        raise ValueError(
+            f"g_norm and max_norm must have the shape of grad, {grad.shape}, but they have "
+            f"{size.shape} and {limit.shape}. Compute them with unitwise_norm."
+        )
+    fits, divisor = size < limit, jnp.maximum(size, div_eps)
+    divisor = jnp.where(fits | (divisor == 0), 1, divisor)
+    with jax.numpy_dtype_promotion("standard"):
+        clipped = dtypes.widen(grad) / divisor * jnp.where(fits, 1, limit)
+    return clipped.astype(grad.dtype) if dtypes.is_inexact(grad) else clipped
+
+
+def _adaptive_grad_clip(
+    grad: jax.Array,
+    state: EmptyState,
+    param: jax.Array,
+    *,
+    clipping: jax.Array,
+    eps: jax.Array,
+    axis: Axes | None,
+) -> tuple[jax.Array, dict]:
+    limit = clipping * jnp.maximum(jnp.divide(*_unit_norms(param, axis)), eps)
+    first, second = shrinking_factors(*_unit_norms(grad, axis), limit)
+    return grad * first * second, {}
+
+
+@jax.tree_util.register_static
+class _StaticAxes(tuple):
+    """Axes that stay Python integers under `jit`."""
+
+
+def adaptive_grad_clip(
+    clipping: Scalar, eps: Scalar = 1e-3, axis: int | Axes | None = None
+) -> GradientTransformationExtraArgs:
+    """Limits the norm of each unit's gradient to `clipping * max(|weights|, eps)`.
+
+    `unitwise_norm` says how `axis` cuts a leaf into units. Brock et al., 2021, arXiv:2102.06171.
+    """
+    checks.non_negative(clipping=clipping, eps=eps)
+    axes = None if axis is None else _StaticAxes(_as_tuple(axis))
+    return leafwise(_adaptive_grad_clip, needs_params=True, clipping=clipping, eps=eps, axis=axes)
+
+
+def _as_tuple(axis: int | Axes) -> Axes:
+    return tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+
+
+def _unit_norms(x: jax.Array, axis: int | Axes | None) -> tuple[jax.Array, jax.Array]:
+    if axis is not None:
+        axes = _as_tuple(axis)
+        if not all(-x.ndim <= a < x.ndim for a in axes):
+            raise ValueError(
+                f"axis={axis} does not fit an array of shape {x.shape}. Leave such leaves out with "
+                "masked, or use axis=None."
+            )
+    elif sum(length != 1 for length in x.shape) <= 1:
+        axes = tuple(range(x.ndim))
+    elif x.ndim <= 5:
+        axes = (0,) if x.ndim <= 3 else tuple(range(x.ndim - 1))
+    else:
+        raise ValueError(f"An array of shape {x.shape} has no default units. Give them as axis.")
+    scaled, scale = scaled_slice_norms([x], [axes])
+    return jnp.expand_dims(scaled, axes), jnp.expand_dims(scale, axes)
