@@ -35,7 +35,7 @@ def cosine_weights(done: jax.Array, left: jax.Array) -> tuple[jax.Array, jax.Arr
 def blend(
     start: Scalar, end: Scalar, weight: jax.Array, rest: jax.Array, power: Scalar | None
 ) -> jax.Array:
-    """`end + (start - end) * weight**power`, given `weight` and `rest = 1 - weight`. None stands for 1."""
+    """`end + (start - end) * weight**power`, given `rest = 1 - weight`. A power of None is 1."""
     first, last = floats(start, end)
     if power is None:
         kept, lost, is_early = weight, rest, weight > 0.5

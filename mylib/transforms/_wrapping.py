@@ -53,12 +53,17 @@ def either(
         return taken() if condition else idle()
 
     @jax.jit  # So that asking for its types does not trace it a second time.
-    def steady() -> tuple[Updates, OptState]:
+    def first() -> tuple[Updates, OptState]:
         updates, new_state = taken()
         return updates, in_dtypes_of(state, new_state)
 
-    wanted = steady.eval_shape()
-    return jax.lax.cond(condition, steady, lambda: jax.tree.map(_retyped, idle(), wanted))
+    second = jax.jit(lambda: idle())
+    types = first.eval_shape(), second.eval_shape()
+    return jax.lax.cond(
+        condition,
+        lambda: jax.tree.map(_reconciled, first(), *types),
+        lambda: jax.tree.map(_reconciled, second(), *types),
+    )
 
 
 def in_dtypes_of(old: Tree, new: Tree) -> Tree:
@@ -91,10 +96,11 @@ def _is_float0(leaf: Any) -> bool:
     return getattr(leaf, "dtype", None) == jax.dtypes.float0
 
 
-def _retyped(leaf: Any, wanted: jax.ShapeDtypeStruct) -> Any:
-    if _is_float0(wanted):
-        return jnp.zeros(wanted.shape, wanted.dtype)
-    if not dtypes.is_numeric(wanted) or jax.typeof(leaf) == jax.typeof(wanted):
+def _reconciled(leaf: Any, first: jax.ShapeDtypeStruct, second: jax.ShapeDtypeStruct) -> Any:
+    if _is_float0(first):
+        return jnp.zeros(first.shape, jnp.int32)
+    if not dtypes.is_numeric(first) or jax.typeof(first) == jax.typeof(second):
         return leaf
-    # The selection costs nothing, and lends its sharding and the mesh axes that it varies over.
-    return jnp.where(True, jnp.asarray(leaf, wanted.dtype), jnp.zeros_like(wanted))
+    # These selections cost nothing, and lend the mesh axes that either branch varies over.
+    zeros = jnp.where(True, jnp.zeros_like(first), jnp.zeros_like(second, first.dtype))
+    return jnp.where(True, jnp.asarray(leaf, first.dtype), zeros)

@@ -162,21 +162,23 @@ def _step_if_finite(
     extra: staging.Extra,
 ) -> tuple[Updates, ApplyIfFiniteState]:
     leaves = [x for x in jax.tree.leaves(updates) if dtypes.is_inexact(x)]
-    accept, counts = _inspect(leaves, state.notfinite_count, state.total_notfinite, patience)
+    accept, is_finite, in_a_row, total = _inspect(
+        leaves, state.notfinite_count, state.total_notfinite, patience
+    )
     result, inner_state = either(
         accept,
         state.inner_state,
         lambda: step(updates, state.inner_state, params, extra),
         lambda: (no_updates(updates), state.inner_state),
     )
-    return result, type(state)(*counts, inner_state)
+    return result, type(state)(in_a_row, is_finite, total, inner_state)
 
 
 @functools.partial(jax.jit, inline=True)
 def _inspect(
     leaves: list[jax.Array], in_a_row: jax.Array, total: jax.Array, patience: float
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array, jax.Array]]:
+) -> tuple[jax.Array, ...]:
     is_finite = jnp.array([jnp.isfinite(x).all() for x in leaves], bool).all()
     in_a_row = jnp.where(is_finite, 0, advance_count(in_a_row))
     total = jnp.where(is_finite, total, advance_count(total))
-    return is_finite | (in_a_row.astype(float) > patience), (in_a_row, is_finite, total)
+    return is_finite | (in_a_row.astype(float) > patience), is_finite, in_a_row, total

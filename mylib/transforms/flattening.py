@@ -36,7 +36,12 @@ def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     def update(
         updates: Updates, state: OptState, params: Params = None, **extra_args: Any
     ) -> tuple[Updates, OptState]:
-        grads, structure = paths.flatten(checked.update(updates, EmptyState(), params)[0])
+        try:
+            grads, structure = paths.flatten(checked.update(updates, EmptyState(), params)[0])
+        except ValueError as error:  # The inner state has not been looked at yet.
+            raise ValueError(
+                f"{error} flatten takes grads, state, params, in that order."
+            ) from None
         leaves = grads if params is None else structure.flatten_up_to(params)
         used = [i for i, leaf in enumerate(leaves) if dtypes.is_inexact(leaf)]
         parts = [jnp.zeros_like(leaves[i]) if grads[i] is None else grads[i] for i in used]

@@ -46,7 +46,10 @@ CASES = {
     ),
     "adaptive_grad_clip": lambda lib: lib.adaptive_grad_clip(0.8),
     "block_scaling": lambda lib: lib.chain(
-        lib.clip_by_block_rms(0.9), lib.scale_by_param_block_rms(), lib.scale_by_param_block_norm()
+        lib.clip_by_block_rms(0.9),
+        lib.scale_by_param_block_rms(),
+        lib.scale_by_param_block_norm(),
+        lib.scale(-0.05),
     ),
     "conditional": _conditional,
     "ema": lambda lib: lib.chain(lib.zero_nans(), lib.centralize(), lib.ema(0.9)),
