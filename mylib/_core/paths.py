@@ -26,6 +26,19 @@ def flatten(tree: Tree, keep: Callable[[Any], bool] = is_none) -> tuple[list[Any
     return jax.tree.flatten(tree, is_leaf=keep)
 
 
+def flatten_by_name(tree: Tree) -> tuple[dict[str, int], list[Any], PyTreeDef]:
+    """As `flatten`, keeping all hollow places, and first the index of each other leaf by name."""
+    found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_hollow)
+    index = {name_of(path): i for i, (path, leaf) in enumerate(found) if not is_hollow(leaf)}
+    return index, [leaf for _, leaf in found], structure
+
+
+def name_of(path: KeyPath) -> str:
+    """A leaf's path, the same whether or not NNX has wrapped the leaf in a `Param`."""
+    is_wrapped = path[-1:] == (jax.tree_util.GetAttrKey("value"),)
+    return "/".join(map(str, plain(path[:-1] if is_wrapped else path)))
+
+
 def plain(path: KeyPath) -> Path:
     """A path as bare names and indices, which are the same whatever the containers."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

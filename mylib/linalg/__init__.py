@@ -3,7 +3,9 @@
 from mylib.linalg.contraction import einsum, einsum_path
 from mylib.linalg.extrema import argmax_as, max_as, min_as, reduce_max, reduce_min
 from mylib.linalg.logical import reduce_all, reduce_any
+from mylib.linalg.polar import orthogonalize
 from mylib.linalg.qr_decomposition import QRResult, qr
+from mylib.linalg.roots import inverse_root
 from mylib.linalg.softmax import log_softmax_as, logsumexp_as, softmax_as
 from mylib.linalg.sums import mean_as, reduce_mean, reduce_sum, sum_as
 
@@ -12,11 +14,13 @@ __all__ = [
     "argmax_as",
     "einsum",
     "einsum_path",
+    "inverse_root",
     "log_softmax_as",
     "logsumexp_as",
     "max_as",
     "mean_as",
     "min_as",
+    "orthogonalize",
     "qr",
     "reduce_all",
     "reduce_any",

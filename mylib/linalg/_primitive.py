@@ -59,6 +59,17 @@ def as_array(x: Any) -> jax.Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
+def as_matrices(owner: str, a: Any) -> jax.Array:
+    """As `as_array`, for an argument `a` of shape (..., m, n)."""
+    a = as_array(a)
+    if a.ndim < 2:
+        raise ValueError(
+            f"{owner}: a needs at least two dimensions, but it has shape {a.shape}. "
+            "For a single column, pass a[:, None]."
+        )
+    return a
+
+
 def to_float(x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """`x` in float32 or better, and a function that takes results back to its dtype, if a float."""
     wide = dtypes.widen(x)

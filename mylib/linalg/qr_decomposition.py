@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib.linalg._matrices import identity_like, over_batch
-from mylib.linalg._primitive import as_array, primitive, to_float
+from mylib.linalg._primitive import as_matrices, primitive, to_float
 from mylib.linalg._qr import cholesky, householder
 from mylib.linalg._qr.pullback import pullback
 
@@ -75,10 +75,4 @@ def qr(a: ArrayLike, mode: str = "reduced", *, forward_mode: bool = False) -> QR
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'qr: mode must be "reduced", "complete" or "r", but it is {mode!r}.')
-    a = as_array(a)
-    if a.ndim < 2:
-        raise ValueError(
-            f"qr: a needs at least two dimensions, but it has shape {a.shape}. "
-            "For a single column, pass a[:, None]."
-        )
-    return _qr(a, mode, forward_mode)
+    return _qr(as_matrices("qr", a), mode, forward_mode)

@@ -1,5 +1,22 @@
 """The transformations that Optax lacks."""
 
-CASES = {}
+from tests.contract.cases.parts import is_matrix, schedule
 
-EXEMPT = {}
+CASES = {
+    "cautious": lambda lib: lib.cautious(lib.sgd(0.1, momentum=0.9)),
+    "cautious_weight_decay": lambda lib: lib.cautious_weight_decay(
+        lib.sgd(0.1), schedule, 0.5, is_matrix
+    ),
+    "hyperball": lambda lib: lib.hyperball(lib.sgd(0.1), schedule),
+    "kl_soap": lambda lib: lib.kl_soap(0.1, eps=1e-2, max_size=4),
+    "kron": lambda lib: lib.kron(0.1),
+    "muon": lambda lib: lib.muon(schedule, weight_decay=0.1, mask=is_matrix),
+    "normuon": lambda lib: lib.normuon(0.1),
+    "shampoo": lambda lib: lib.shampoo(0.1, damping=0.1, block_size=3),
+    "soap": lambda lib: lib.soap(0.1, eps=1e-2),
+}
+
+EXEMPT = {
+    "kl_soap": {"meta_gradient": "The bases are constants."},
+    "soap": {"meta_gradient": "The bases are constants."},
+}

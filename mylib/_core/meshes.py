@@ -1,0 +1,60 @@
+"""Running matrix work on whatever mesh its arguments are on."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from mylib._core.types import Tree
+
+
+def mesh_of(tree: Tree) -> AbstractMesh:
+    """The mesh that the arrays are on, which is empty if they are on one device."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def varying_like(tree: Tree, x: jax.Array) -> Tree:
+    """Inside `shard_map`, marks the arrays as differing between devices wherever `x` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    return jax.tree.map(lambda leaf: leaf + jnp.zeros_like(x, leaf.dtype, shape=()), tree)
+
+
+def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
+    """Leaves the layout inside `function` to the compiler. Its results are laid out as `like` is.
+
+    On an Explicit mesh, a product over a sharded axis would otherwise be an error.
+    """
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
+        return function(*args)
+    layout = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(*args)
+
+
+def divided(function: Callable[[Tree, Tree], Tree], stacks: Tree, common: Tree) -> Tree:
+    """`function(stacks, common)`, with each device taking its share of the stacks' first axis."""
+    mesh = mesh_of(stacks)
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    if devices == 1:
+        return function(stacks, common)
+    count = len(jax.tree.leaves(stacks)[0])
+
+    def padded(x: jax.Array) -> jax.Array:
+        # Copies of a real entry, since zeros need not be a valid state.
+        return jnp.concatenate([x, jnp.repeat(x[:1], -count % devices, axis=0)])
+
+    share = PartitionSpec(mesh.auto_axes)
+    results = jax.shard_map(
+        function,
+        mesh=mesh,
+        axis_names=set(mesh.auto_axes),
+        in_specs=(share, PartitionSpec()),
+        out_specs=share,
+    )(jax.tree.map(padded, stacks), common)
+    return jax.tree.map(lambda x: x[:count], results)

@@ -1,0 +1,81 @@
+"""Decides which parameters are matrices, and along which axes."""
+
+import functools
+from collections.abc import Hashable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+from mylib._core import dtypes, paths
+from mylib._core.types import MaskOrFn, Params
+from mylib._engine import labels
+from mylib._engine.layers import Leaf, Model
+from mylib._engine.views import MatrixAxes, View
+
+
+def views_of(params: Params, routing: MaskOrFn | None) -> tuple[View, ...]:
+    """A view of each parameter that gets a matrix rule."""
+    leaves, structure = jax.tree.flatten(params)
+    types = tuple(
+        (jnp.shape(x), dtypes.wide(jnp.result_type(x))) if dtypes.is_inexact(x) else None
+        for x in leaves
+    )
+    choices: tuple[Hashable, ...] = ("auto",) * len(leaves)
+    if routing is not None:
+        grouping = labels.group("routing", routing, params, _Choices((True, False, "auto")))
+        parts = zip(grouping.structure.flatten_up_to(params), grouping.labels, strict=True)
+        choices = tuple(label for part, label in parts for _ in jax.tree.leaves(part))
+    return _views(structure, types, choices)
+
+
+class _Choices(tuple):
+    def __contains__(self, label: object) -> bool:
+        return isinstance(label, MatrixAxes) or super().__contains__(label)
+
+
+@functools.lru_cache(maxsize=64)
+def _views(
+    structure: PyTreeDef,
+    types: tuple[tuple[tuple[int, ...], np.dtype] | None, ...],
+    choices: tuple[Hashable, ...],
+) -> tuple[View, ...]:
+    found = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+    floats = [
+        # Haiku joins the names of nested modules into one key.
+        (Leaf(tuple(paths.name_of(path).split("/")), kind[0], owner), kind[1], choice)
+        for (path, _), owner, kind, choice in zip(
+            found, _owners(structure), types, choices, strict=True
+        )
+        if kind is not None
+    ]
+    model = Model([leaf for leaf, _, _ in floats])
+    views = []
+    for leaf, dtype, choice in floats:
+        if isinstance(choice, MatrixAxes):
+            views.append(_view(leaf, dtype, choice))
+        elif model.is_hidden_matrix(leaf) if choice == "auto" else choice and len(leaf.shape) > 1:
+            views.append(_view(leaf, dtype, model.axes(leaf)))
+    return tuple(view for view in views if 0 not in view.shape)
+
+
+def _owners(structure: PyTreeDef, owner: type | None = None) -> Iterator[type | None]:
+    node = structure.node_data()
+    if node is None:
+        yield owner
+    else:
+        for child in structure.children():
+            yield from _owners(child, node[0])
+
+
+def _view(leaf: Leaf, dtype: np.dtype, axes: MatrixAxes) -> View:
+    name, rank = "/".join(leaf.path), len(leaf.shape)
+    inputs, outputs = (tuple(i + rank if i < 0 else i for i in side) for side in axes.sides)
+    used = inputs + outputs
+    if not (inputs and outputs and len(set(used) & set(range(rank))) == len(used)):
+        raise ValueError(
+            f"routing has {axes} for {name!r}, of shape {leaf.shape}. Give each side at least one "
+            "of the parameter's axes, and no axis twice."
+        )
+    return View(name, leaf.shape, dtype, inputs, outputs)

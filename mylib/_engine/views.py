@@ -1,0 +1,75 @@
+"""Seeing a parameter of any rank as a stack of matrices."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixAxes:
+    """The axes of a parameter that are a layer's inputs, and those that are its outputs.
+
+    Any other axes count separate matrices, as the layers of a scan do.
+    """
+
+    inputs: int | tuple[int, ...]
+    outputs: int | tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        for name, axes in zip(("inputs", "outputs"), self.sides, strict=True):
+            object.__setattr__(self, name, axes)  # A list cannot be hashed.
+
+    @property
+    def sides(self) -> list[tuple[int, ...]]:
+        return [tuple(np.atleast_1d(axes).tolist()) for axes in (self.inputs, self.outputs)]
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """One parameter as matrices of inputs by outputs, cut into blocks if they are too large."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    block_size: int | None = None
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        own = self.inputs + self.outputs
+        return (*(axis for axis in range(len(self.shape)) if axis not in own), *own)
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.shape[i] for i in axes) for axes in (self.inputs, self.outputs))
+
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        """The number of blocks along each side."""
+        return tuple(-(-side // (self.block_size or side)) for side in self.sides)
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        rows, columns = (-(-side // cut) for side, cut in zip(self.sides, self.cuts, strict=True))
+        return math.prod(self.shape) // math.prod(self.sides) * math.prod(self.cuts), rows, columns
+
+    def stack(self, x: jax.Array) -> jax.Array:
+        """The blocks, all of one shape. The last on each side is filled up with zeros."""
+        x = x.transpose(self.order).reshape(-1, *self.sides)
+        if self.cuts == (1, 1):
+            return x
+        (down, across), (_, rows, columns) = self.cuts, self.stack_shape
+        x = jnp.pad(x, [(0, 0), (0, down * rows - x.shape[1]), (0, across * columns - x.shape[2])])
+        return x.reshape(-1, down, rows, across, columns).swapaxes(2, 3).reshape(self.stack_shape)
+
+    def unstack(self, x: jax.Array) -> jax.Array:
+        """The inverse of `stack`."""
+        if self.cuts != (1, 1):
+            (down, across), (_, rows, columns) = self.cuts, self.stack_shape
+            x = x.reshape(-1, down, across, rows, columns).swapaxes(2, 3)
+            x = x.reshape(-1, down * rows, across * columns)[:, : self.sides[0], : self.sides[1]]
+        return x.reshape([self.shape[i] for i in self.order]).transpose(np.argsort(self.order))

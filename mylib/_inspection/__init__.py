@@ -1,0 +1,1 @@
+"""Showing what an optimizer will do, before it does it."""

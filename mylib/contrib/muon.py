@@ -1,0 +1,224 @@
+"""Muon behind Optax's signature, with Optax's step size and state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jax.typing import DTypeLike
+
+from mylib._core import checks
+from mylib._core.types import (
+    EmptyState,
+    GradientTransformationExtraArgs,
+    MaskOrFn,
+    OptState,
+    Params,
+    Scalar,
+    ScalarOrSchedule,
+    Updates,
+)
+from mylib._engine import shared, staging
+from mylib._engine.matrices import matrixwise
+from mylib._engine.routing import views_of
+from mylib._engine.views import MatrixAxes, View
+from mylib.linalg.polar import newton_schulz, orthogonalize
+from mylib.optimizers.adam import adamw
+from mylib.optimizers.matrix._halves import routed
+from mylib.optimizers.matrix.muon import momentum
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
+
+_JORDAN = (3.4445, -4.775, 2.0315)
+_PRECONDITIONINGS = ("frobenius", "spectral", "aol", "schatten")
+
+
+class MuonDimensionNumbers(NamedTuple):
+    """A parameter's input axes and output axes. Any others count separate matrices."""
+
+    reduction_axis: int | tuple[int, ...] = 0
+    output_axis: int | tuple[int, ...] = 1
+
+
+class MuonState(NamedTuple):
+    """The number of steps taken, the momentum, and a record of `ns_coeffs`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: Updates
+    ns_coeffs: jax.Array
+
+
+def _muon(
+    grad: jax.Array, state: EmptyState, *, steps: int, ns_coeffs: Any, adaptive: bool
+) -> tuple[jax.Array, dict]:
+    if ns_coeffs is None:
+        direction = orthogonalize(grad, max(steps - 1, 1))
+    else:
+        rows = jnp.broadcast_to(ns_coeffs, (steps, 3)) if ns_coeffs.ndim == 1 else ns_coeffs[:steps]
+        direction = newton_schulz(grad, [tuple(row) for row in rows], tight=False)
+    if adaptive:
+        direction *= jnp.sum((grad.conj() * direction).real, axis=(1, 2), keepdims=True)
+    return direction, {}
+
+
+def _scale_by_shape(
+    grad: jax.Array, state: EmptyState, *, rms: jax.Array | None
+) -> tuple[jax.Array, dict]:
+    _, inputs, outputs = grad.shape
+    if rms is None:
+        return grad * max(1, outputs / inputs) ** 0.5, {}
+    return grad * (rms * max(inputs, outputs) ** 0.5), {}
+
+
+def _direction(
+    ns_coeffs: Any,
+    ns_steps: int,
+    beta: Scalar,
+    eps: Scalar,
+    mu_dtype: DTypeLike | None,
+    nesterov: bool,
+    adaptive: bool,
+    preconditioning: str,
+) -> Callable[[Callable[[Params], tuple[View, ...]]], GradientTransformationExtraArgs]:
+    checks.positive_integer(ns_steps=ns_steps)
+    checks.below_one(beta=beta)
+    checks.non_negative(eps=eps)
+    if preconditioning not in _PRECONDITIONINGS:
+        raise ValueError(
+            f"Unknown preconditioning {preconditioning!r}. Use one of {_PRECONDITIONINGS}."
+        )
+    own = _own_coefficients(ns_coeffs, ns_steps)
+    record = shared(_JORDAN if own is None else own, jnp.float32)
+    mean = momentum(beta, nesterov, mu_dtype, MuonState, ns_coeffs=record)
+    options = dict(steps=int(ns_steps), adaptive=bool(adaptive))
+
+    def with_views(find: Callable[[Params], tuple[View, ...]]) -> GradientTransformationExtraArgs:
+        def bind(
+            updates: Updates, state: OptState, bind_member: staging.BindMember
+        ) -> staging.Step:
+            first = bind_member(mean, updates, state)
+            polar = matrixwise(_muon, find(state.mu), options=options, ns_coeffs=own)
+            return Partial(_one_state, first, bind_member(polar, updates, EmptyState()))
+
+        return staging.composite(mean.init, [mean], bind)
+
+    return with_views
+
+
+def _own_coefficients(ns_coeffs: Any, ns_steps: int) -> np.ndarray | jax.Array | None:
+    """None for the default and for the named sets, which the Polar Express improves on."""
+    if isinstance(ns_coeffs, str):
+        if ns_coeffs not in ("standard", "dion", "polar_express"):
+            raise ValueError(f"Unknown ns_coeff preset {ns_coeffs!r}. Leave ns_coeffs as it is.")
+        return None
+    values = ns_coeffs if isinstance(ns_coeffs, jax.Array) else np.asarray(ns_coeffs, float)
+    if (
+        values.shape[-1:] != (3,)
+        or values.ndim > 2
+        or (values.ndim == 2 and len(values) < ns_steps)
+    ):
+        raise ValueError(
+            f"ns_coeffs must have shape (3,), or a row for each of the {ns_steps} steps, but it "
+            f"has shape {values.shape}."
+        )
+    return None if isinstance(values, np.ndarray) and values.tolist() == list(_JORDAN) else values
+
+
+def _one_state(
+    stateful: staging.Step,
+    stateless: staging.Step,
+    updates: Updates,
+    state: OptState,
+    params: Params,
+    extra: staging.Extra,
+) -> tuple[Updates, OptState]:
+    updates, state = stateful(updates, state, params, extra)
+    return stateless(updates, EmptyState(), params, extra)[0], state
+
+
+def _as_routing(numbers: MaskOrFn | None) -> MaskOrFn | None:
+    def is_entry(node: Any) -> bool:
+        return node is None or getattr(node, "_fields", None) == MuonDimensionNumbers._fields
+
+    def routing(params: Params) -> Params:
+        is_tree = any(map(is_entry, jax.tree.leaves(numbers, is_leaf=is_entry)))
+        tree = numbers if is_tree or not callable(numbers) else numbers(params)
+        return jax.tree.map(lambda x: bool(x) and MatrixAxes(*x), tree, is_leaf=is_entry)
+
+    return None if numbers is None else routing
+
+
+def scale_by_muon(
+    ns_coeffs: Any = _JORDAN,
+    ns_steps: int = 5,
+    beta: Scalar = 0.95,
+    eps: Scalar = 1e-8,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius",
+    weight_dimension_numbers: MaskOrFn | None = None,
+) -> GradientTransformationExtraArgs:
+    """The orthogonalised momentum of each matrix, and the plain momentum of other parameters.
+
+    Args:
+      ns_coeffs: `(a, b, c)`, or a row of them for each step, for the polynomial
+        `a s + b s**3 + c s**5`. The default and the named sets stand for `linalg.orthogonalize`.
+      ns_steps: The number of polynomials. `orthogonalize` needs, and takes, one fewer.
+      beta: The decay of the momentum.
+      eps: Has no effect, as the result does not depend on the gradient's scale.
+      mu_dtype: The dtype to store the momentum in.
+      nesterov: Look one step ahead with the momentum.
+      adaptive: Multiply by the momentum's nuclear norm.
+      preconditioning: Has no effect: each choice only starts the iteration at another point.
+      weight_dimension_numbers: A tree, or a function that returns one, of `MuonDimensionNumbers`
+        for matrices and None for the rest. By default all of two or more dimensions are matrices.
+    """
+    routing = _as_routing(weight_dimension_numbers) or True
+    rule = ns_coeffs, ns_steps, beta, eps, mu_dtype, nesterov, adaptive, preconditioning
+    return _direction(*rule)(functools.partial(views_of, routing=routing))
+
+
+def muon(
+    learning_rate: ScalarOrSchedule,
+    ns_coeffs: Any = _JORDAN,
+    ns_steps: int = 5,
+    beta: Scalar = 0.95,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: MaskOrFn | None = None,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius",
+    adam_b1: Scalar = 0.9,
+    adam_b2: Scalar = 0.999,
+    adam_eps_root: Scalar = 0.0,
+    adam_weight_decay: Scalar = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
+    muon_weight_dimension_numbers: MaskOrFn | None = None,
+    consistent_rms: Scalar | None = None,
+) -> GradientTransformationExtraArgs:
+    """`scale_by_muon` for the matrices that `mylib.muon` finds, and AdamW for the rest.
+
+    A matrix's direction is multiplied by `sqrt(max(1, outputs / inputs))`, or if `consistent_rms`
+    is given by `consistent_rms * sqrt(max(inputs, outputs))`. `eps`, `mu_dtype`, `nesterov` and
+    `weight_decay_mask` apply to AdamW too, and `learning_rate` unless it has its own.
+    """
+    rule = ns_coeffs, ns_steps, beta, eps, mu_dtype, nesterov, adaptive, preconditioning
+    direction = _direction(*rule)
+    decay = add_decayed_weights(weight_decay, weight_decay_mask)
+    step = scale_by_learning_rate(learning_rate)
+
+    def for_matrices(views: tuple[View, ...]) -> GradientTransformationExtraArgs:
+        by_shape = matrixwise(_scale_by_shape, views, rms=consistent_rms)
+        return chain(direction(lambda _: views), by_shape, decay, step)
+
+    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
+    adam = adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, weight_decay_mask
+    rest = adamw(rate, *adam, nesterov=nesterov)
+    return routed(for_matrices, rest, _as_routing(muon_weight_dimension_numbers), label="muon")

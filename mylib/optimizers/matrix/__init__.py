@@ -1,0 +1,39 @@
+"""Optimizers that treat a layer's weights as a matrix, and give other parameters to Adam."""
+
+from mylib.optimizers.matrix.kron import ScaleByKronState, kron, scale_by_kron
+from mylib.optimizers.matrix.muon import (
+    MomentumState,
+    ScaleByNorMuonState,
+    muon,
+    normuon,
+    scale_by_muon,
+    scale_by_normuon,
+)
+from mylib.optimizers.matrix.shampoo import ScaleByShampooState, scale_by_shampoo, shampoo
+from mylib.optimizers.matrix.soap import (
+    ScaleBySoapState,
+    kl_soap,
+    scale_by_kl_soap,
+    scale_by_soap,
+    soap,
+)
+
+__all__ = [
+    "MomentumState",
+    "ScaleByKronState",
+    "ScaleByNorMuonState",
+    "ScaleByShampooState",
+    "ScaleBySoapState",
+    "kl_soap",
+    "kron",
+    "muon",
+    "normuon",
+    "scale_by_kl_soap",
+    "scale_by_kron",
+    "scale_by_muon",
+    "scale_by_normuon",
+    "scale_by_shampoo",
+    "scale_by_soap",
+    "shampoo",
+    "soap",
+]

@@ -1,0 +1,59 @@
+"""Arithmetic that the rules on stacks of matrices share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mylib._core.moments import Decay, abs_square
+from mylib.linalg._matrices import unit_scaled
+
+# The typical size of an entry of Adam's direction. Liu et al., 2025, arXiv:2502.16982.
+ADAM_RMS = 0.2
+
+
+def identities(count: int, size: int, dtype: np.dtype) -> jax.Array:
+    """A stack of identity matrices."""
+    return jnp.tile(jnp.eye(size, dtype=dtype), (count, 1, 1))
+
+
+def diagonal(a: jax.Array) -> jax.Array:
+    """The real diagonal of each matrix."""
+    return jnp.diagonal(a, axis1=1, axis2=2).real
+
+
+def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
+    """`x / divisor`, or `x` where the divisor is 0."""
+    return x / jnp.where(divisor == 0, 1, divisor)
+
+
+def rms(x: jax.Array) -> jax.Array:
+    """The root mean square of each matrix. Its derivative at 0 is 0."""
+    mean = jnp.mean(abs_square(x), axis=(1, 2), keepdims=True)
+    return jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))
+
+
+def unit_rms(x: jax.Array) -> jax.Array:
+    """Each matrix over its root mean square, whatever its scale."""
+    x = unit_scaled(x)
+    return divide(x, rms(x))
+
+
+def in_running_units(
+    grad: jax.Array, unit: jax.Array, first: Decay, *seconds: Decay
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Measures each matrix by its largest recent entry, so that no product leaves the range.
+
+    The unit falls no faster than the averages that are kept in it, of the gradient and of its
+    squares. Returns the gradient in the new unit, that unit, and the old unit in the new.
+    """
+    rates = [0.5, 1 - first.weight, *(jnp.sqrt(1 - decay.weight) for decay in seconds)]
+    largest = jnp.max(jnp.abs(grad), axis=(1, 2), keepdims=True)
+    new = jnp.maximum(largest, jnp.array(rates, unit.dtype).max() * unit)
+    new = jax.lax.stop_gradient(jnp.minimum(new, 1 / jnp.finfo(unit.dtype).tiny))
+    return divide(grad, new), new, jax.lax.stop_gradient(divide(unit, new))
+
+
+def is_due(count: jax.Array, every: jax.Array) -> jax.Array:
+    """Whether to refresh a preconditioner: at each step at first, when it changes fastest."""
+    period = every.astype(count.dtype)
+    return (count <= period) | (count % period == 0)

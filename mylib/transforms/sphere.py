@@ -1,0 +1,107 @@
+"""Holding weight matrices at the norm that they started with."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from mylib._core import checks, dtypes, paths
+from mylib._core.moments import abs_square
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    MaskOrFn,
+    OptState,
+    Params,
+    ScalarOrSchedule,
+    Updates,
+)
+from mylib._engine import census, each, hyperparameters, staging
+from mylib._engine.routing import views_of
+from mylib._engine.slots import advance_count
+from mylib._engine.views import View
+from mylib.linalg._matrices import largest_scale
+from mylib.transforms.combining import chain
+
+
+class HyperballState(NamedTuple):
+    """The number of steps taken, and by path the norm of each matrix, with its axes kept as 1."""
+
+    count: jax.Array  # type: ignore[assignment]
+    radii: dict[str, jax.Array]
+
+
+def hyperball(
+    tx: GradientTransformation, learning_rate: ScalarOrSchedule, *, routing: MaskOrFn | None = None
+) -> GradientTransformationExtraArgs:
+    """Moves each matrix on the sphere of its initial Frobenius norm `R`, in place of weight decay.
+
+    With `u` for `tx`'s update, `W` goes to `R * unit(W + learning_rate * R * unit(u))`. Other
+    parameters, and matrices that start at zero, take `u` as it is. Wen et al., 2025, "Fantastic
+    pretraining optimizers and where to find them 2.1: Hyperball optimization".
+
+    Args:
+      tx: An optimizer. For matrices, only the direction of its updates matters.
+      learning_rate: Each step's length, relative to the matrix.
+      routing: As for `scale_by_muon`.
+    """
+    checks.transformation("tx", tx)
+    checks.finite_or_schedule(learning_rate=learning_rate)
+
+    def init(params: Params) -> OptState:
+        views = views_of(params, routing)
+        index, leaves, _ = paths.flatten_by_name(params)
+        radii = {view.name: _radius(leaves[index[view.name]], view) for view in views}
+        census.report("hyperball", {}, views)
+        return HyperballState(jnp.zeros((), jnp.int32), radii)
+
+    def bind(updates: Updates, state: OptState) -> staging.Step:
+        staging.require_state("hyperball", HyperballState, state)
+        return Partial(_step, hyperparameters.evaluate({"rate": learning_rate}, state.count))
+
+    return chain(tx, GradientTransformationExtraArgs(init, staging.StagedUpdate(bind)))
+
+
+def _radius(param: jax.Array, view: View) -> jax.Array:
+    return _polar(dtypes.widen(jnp.asarray(param)), view.inputs + view.outputs)[0]
+
+
+def _polar(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """The norm along the axes, and the direction, which is 0 where the norm is."""
+    scale = largest_scale(x, axes)
+    x = x * (1 / scale).astype(x.dtype)
+    squared = jnp.sum(abs_square(x), axes, keepdims=True)
+    norm = jnp.sqrt(jnp.where(squared == 0, 1, squared))
+    return jnp.where(squared == 0, 0, norm) * scale, x / norm.astype(x.dtype)
+
+
+def _along_sphere(
+    update: jax.Array, param: jax.Array, radius: jax.Array, *, rate: jax.Array
+) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(radius.shape) if size == 1)
+    param = dtypes.cast(param, update.dtype)
+    moved = param + rate * radius * _polar(update, axes)[1]
+    return jnp.where(radius == 0, update, radius * _polar(moved, axes)[1] - param)
+
+
+def _step(
+    numbers: dict[str, Any],
+    updates: Updates,
+    state: HyperballState,
+    params: Params,
+    extra: staging.Extra,
+) -> tuple[Updates, HyperballState]:
+    index, leaves, structure = paths.flatten_by_name(updates)
+    radii = {index[name]: radius for name, radius in state.radii.items() if name in index}
+    if radii:
+        if params is None:
+            raise ValueError("hyperball needs the parameters. Call update(grads, state, params).")
+        columns = (
+            [column[i] for i in radii]
+            for column in (leaves, structure.flatten_up_to(params), radii)
+        )
+        moved = each(_along_sphere, *columns, **hyperparameters.at_step(numbers, None))
+        for i, update in zip(radii, moved, strict=True):
+            leaves[i] = update
+    return structure.unflatten(leaves), state._replace(count=advance_count(state.count))
