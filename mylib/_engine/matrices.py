@@ -64,7 +64,7 @@ def matrixwise(
     plan = _Plan(rule, (*flags, *(options or {}).items()), blocked, tuple(fields))
 
     def init(params: Params) -> OptState:
-        state = {name: jax.tree.map(slot.create, params) for name, slot in fields.items()}
+        state = {name: slot.create(params) for name, slot in fields.items()}
         index, leaves, _ = paths.flatten_by_name(params)
         stacked = {}
         for key, members in plan.stacks.items():
