@@ -9,6 +9,17 @@ from mylib.optimizers.adamax import adamax, adamaxw, scale_by_adamax
 from mylib.optimizers.adan import ScaleByAdanState, adan, scale_by_adan
 from mylib.optimizers.amsgrad import ScaleByAmsgradState, amsgrad, scale_by_amsgrad
 from mylib.optimizers.distance_over_gradients import scale_by_distance_over_gradients
+from mylib.optimizers.lbfgs import ScaleByLBFGSState, lbfgs, scale_by_lbfgs
+from mylib.optimizers.linesearch.backtracking import (
+    ScaleByBacktrackingLinesearchState,
+    scale_by_backtracking_linesearch,
+)
+from mylib.optimizers.linesearch.reuse import value_and_grad_from_state
+from mylib.optimizers.linesearch.zoom import (
+    ScaleByZoomLinesearchState,
+    ZoomLinesearchInfo,
+    scale_by_zoom_linesearch,
+)
 from mylib.optimizers.lion import ScaleByLionState, lion, scale_by_lion
 from mylib.optimizers.novograd import ScaleByNovogradState, novograd, scale_by_novograd
 from mylib.optimizers.optimistic import (
@@ -40,7 +51,9 @@ __all__ = [
     "ScaleByAdamState",
     "ScaleByAdanState",
     "ScaleByAmsgradState",
+    "ScaleByBacktrackingLinesearchState",
     "ScaleByBeliefState",
+    "ScaleByLBFGSState",
     "ScaleByLionState",
     "ScaleByNovogradState",
     "ScaleByRStdDevState",
@@ -50,6 +63,8 @@ __all__ = [
     "ScaleByRpropState",
     "ScaleByRssState",
     "ScaleBySM3State",
+    "ScaleByZoomLinesearchState",
+    "ZoomLinesearchInfo",
     "adabelief",
     "adadelta",
     "adafactor",
@@ -63,6 +78,7 @@ __all__ = [
     "fromage",
     "lamb",
     "lars",
+    "lbfgs",
     "lion",
     "nadam",
     "nadamw",
@@ -79,9 +95,11 @@ __all__ = [
     "scale_by_adamax",
     "scale_by_adan",
     "scale_by_amsgrad",
+    "scale_by_backtracking_linesearch",
     "scale_by_belief",
     "scale_by_distance_over_gradients",
     "scale_by_factored_rms",
+    "scale_by_lbfgs",
     "scale_by_lion",
     "scale_by_novograd",
     "scale_by_optimistic_gradient",
@@ -95,9 +113,11 @@ __all__ = [
     "scale_by_stddev",
     "scale_by_trust_ratio",
     "scale_by_yogi",
+    "scale_by_zoom_linesearch",
     "sgd",
     "sign_sgd",
     "signum",
     "sm3",
+    "value_and_grad_from_state",
     "yogi",
 ]

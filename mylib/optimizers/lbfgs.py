@@ -1,0 +1,200 @@
+"""L-BFGS. Nocedal and Wright, "Numerical Optimization", 2006, algorithms 7.4 and 7.5."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mylib._core import checks, dtypes
+from mylib._core.compiler import computed_once
+from mylib._core.norms import norm
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    Params,
+    ScalarOrSchedule,
+    Updates,
+)
+from mylib._engine import (
+    derived,
+    shared,
+    treewise,
+    zeros,
+)
+from mylib._engine.rules import Slots
+from mylib.optimizers.linesearch.zoom import scale_by_zoom_linesearch
+from mylib.transforms import (
+    chain,
+    identity,
+    scale_by_learning_rate,
+)
+
+_Leaves = list[jax.Array]
+
+
+class ScaleByLBFGSState(NamedTuple):
+    """The number of steps taken, the last parameters and gradients, and a ring of their changes.
+
+    For a change `s` in the parameters and `y` in the gradients, the weight is `1 / <s, y>`. It is 0
+    for a place in the ring that is not in use.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    params: Params
+    updates: Updates
+    diff_params_memory: Updates
+    diff_updates_memory: Updates
+    weights_memory: jax.Array
+
+
+def _dot(xs: _Leaves, ys: _Leaves) -> jax.Array:
+    """The inner product, with a complex number taken as two real ones."""
+    return jnp.stack([jnp.sum((jnp.conj(x) * y).real) for x, y in zip(xs, ys, strict=True)]).sum()
+
+
+def _times(factor: jax.Array, xs: _Leaves) -> _Leaves:
+    return [factor.astype(dtypes.real(x.dtype)) * x for x in xs]
+
+
+def _plus(xs: _Leaves, factor: jax.Array, ys: _Leaves) -> _Leaves:
+    return [x + y for x, y in zip(xs, _times(factor, ys), strict=True)]
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """`1 / x`, or 0 if that is not finite."""
+    exists = jnp.abs(x) >= jnp.finfo(x.dtype).tiny
+    return computed_once(jnp.where(exists, 1 / jnp.where(exists, x, 1), 0))
+
+
+def _two_loops(
+    q: _Leaves,
+    s: _Leaves,
+    y: _Leaves,
+    weights: jax.Array,
+    gamma: jax.Array,
+    oldest_first: jax.Array,
+) -> _Leaves:
+    """`q` times the inverse Hessian that the pairs make of `gamma` times the identity."""
+
+    def row(ring: _Leaves, i: jax.Array) -> _Leaves:
+        return [
+            jax.lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
+            for x in ring
+        ]
+
+    def weighted(ring: _Leaves, i: jax.Array, q: _Leaves) -> jax.Array:
+        # An unused pair may be too large to multiply by.
+        return weights[i] * jnp.where(weights[i] == 0, 0, _dot(row(ring, i), q))
+
+    def back(q: _Leaves, i: jax.Array) -> tuple[_Leaves, jax.Array]:
+        alpha = weighted(s, i, q)
+        return _plus(q, -alpha, row(y, i)), alpha
+
+    def forth(r: _Leaves, item: tuple[jax.Array, jax.Array]) -> tuple[_Leaves, None]:
+        i, alpha = item
+        return _plus(r, alpha - weighted(y, i, r), row(s, i)), None
+
+    q, alphas = jax.lax.scan(back, q, oldest_first, reverse=True)
+    return jax.lax.scan(forth, _times(gamma, q), (oldest_first, alphas))[0]
+
+
+def _scale_by_lbfgs(
+    grads: _Leaves, state: ScaleByLBFGSState, params: _Leaves, *, scale_init_precond: bool
+) -> tuple[_Leaves, dict]:
+    if not grads:
+        return grads, {}
+    is_first, size = state.count == 1, len(state.weights_memory)
+    oldest_first = (state.count - 1 + jnp.arange(size, dtype=state.count.dtype)) % size
+
+    def change(new: _Leaves, old: _Leaves) -> _Leaves:
+        return [jnp.where(is_first, 0, a - b) for a, b in zip(new, old, strict=True)]
+
+    def remember(ring: _Leaves, new: _Leaves) -> _Leaves:
+        return [
+            jax.lax.dynamic_update_index_in_dim(r, x.astype(r.dtype), oldest_first[-1], 0)
+            for r, x in zip(ring, new, strict=True)
+        ]
+
+    s, y = change(params, state.params), change(grads, state.updates)
+    # Products are taken with unit vectors, as those of two gradients could overflow.
+    grad_norm, y_norm = norm(grads), norm(y)
+    along = _dot(s, _times(_reciprocal(y_norm), y))
+    gamma = jnp.ones_like(along)
+    if scale_init_precond:
+        gamma = jnp.where(y_norm > 0, along * _reciprocal(y_norm), 1)
+        gamma = jnp.where(is_first, 1 / jnp.maximum(grad_norm, 1), gamma)
+    (weights,) = remember([state.weights_memory], [_reciprocal(along * y_norm)])
+    s, y = remember(state.diff_params_memory, s), remember(state.diff_updates_memory, y)
+
+    length = jnp.maximum(jax.lax.stop_gradient(grad_norm), 1)
+    direction = _two_loops(_times(1 / length, grads), s, y, weights, gamma, oldest_first)
+    memory = dict(diff_params_memory=s, diff_updates_memory=y, weights_memory=weights)
+    return _times(length, direction), dict(params=params, updates=grads, **memory)
+
+
+def scale_by_lbfgs(
+    memory_size: int = 10, scale_init_precond: bool = True
+) -> GradientTransformationExtraArgs:
+    """Multiplies the gradient by an estimate of the inverse Hessian. `update` needs the parameters.
+
+    The estimate is positive definite if every pair has `<s, y> > 0`, which the steps of
+    `scale_by_zoom_linesearch` ensure.
+
+    Args:
+      memory_size: How many pairs to keep, of a change `s` in the parameters and `y` in the
+        gradient. The state takes `2 * memory_size + 2` times the memory of the parameters.
+      scale_init_precond: Start the estimate from `<s, y> / <y, y>` times the identity, for the
+        newest pair, and limit the first update to a norm of 1. False starts from the identity.
+    """
+    checks.positive_integer(memory_size=memory_size)
+    ring = derived(lambda p: jnp.stack([jnp.zeros_like(p)] * int(memory_size)))
+    slots: Slots = dict(
+        params=zeros(),
+        updates=zeros(),
+        diff_params_memory=ring,
+        diff_updates_memory=ring,
+        weights_memory=shared(0.0, shape=(memory_size,)),
+    )
+    return treewise(
+        _scale_by_lbfgs,
+        ScaleByLBFGSState,
+        slots,
+        needs_params=True,
+        scale_init_precond=bool(scale_init_precond),
+    )
+
+
+_WOLFE_SEARCH = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
+
+
+def lbfgs(
+    learning_rate: ScalarOrSchedule | None = None,
+    memory_size: int = 10,
+    scale_init_precond: bool = True,
+    linesearch: GradientTransformation | None = _WOLFE_SEARCH,
+) -> GradientTransformationExtraArgs:
+    """L-BFGS, for smooth objectives without noise: `scale_by_lbfgs`, then a line search.
+
+    The learning rate, which is 1 if None, scales the direction that is searched. By default the
+    search is `scale_by_zoom_linesearch`, from a step of 1 and with up to 20 trials.
+
+    >>> def loss(x):
+    ...     return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+    >>> tx, value_and_grad = mylib.lbfgs(), mylib.value_and_grad_from_state(loss)
+    >>> @jax.jit
+    ... def step(x, state):
+    ...     value, grad = value_and_grad(x, state=state)
+    ...     updates, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+    ...     return mylib.apply_updates(x, updates), state
+    >>> x = jnp.zeros(2)
+    >>> state = tx.init(x)
+    >>> for _ in range(30):
+    ...     x, state = step(x, state)
+    >>> x.round(3)
+    Array([1., 1.], dtype=float32)
+    """
+    return chain(
+        scale_by_lbfgs(memory_size, scale_init_precond),
+        scale_by_learning_rate(1.0 if learning_rate is None else learning_rate),
+        identity() if linesearch is None else linesearch,
+    )

@@ -1,0 +1,49 @@
+"""Using again what a line search has computed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mylib import tree
+from mylib._core.types import (
+    OptState,
+    Params,
+    Updates,
+)
+
+
+def value_and_grad_from_state(
+    value_fn: Callable[..., Any],
+) -> Callable[..., tuple[jax.Array, Updates]]:
+    """As `jax.value_and_grad`, but the result takes `state=` and looks there first.
+
+    A line search ends by evaluating the point that the next step starts from, so this saves one
+    evaluation a step. It is right only if the objective is the same at every step, and nothing
+    else moves the parameters. See `lbfgs` for an example.
+    """
+
+    def value_and_grad(
+        params: Params, *fn_args: Any, state: OptState, **fn_kwargs: Any
+    ) -> tuple[jax.Array, Updates]:
+        value, grad = tree.get(state, "value"), tree.get(state, "grad")
+        if value is None or grad is None:
+            raise ValueError(
+                "state holds no value and gradient. End the optimizer with "
+                "scale_by_zoom_linesearch, or scale_by_backtracking_linesearch(store_grad=True)."
+            )
+
+        def stored() -> tuple[jax.Array, Updates]:
+            return jnp.asarray(value), tree.cast_like(grad, params)
+
+        def computed() -> tuple[jax.Array, Updates]:
+            loss, slope = jax.value_and_grad(value_fn)(params, *fn_args, **fn_kwargs)
+            return loss.astype(value.dtype), slope
+
+        is_known = jnp.isfinite(value)
+        if isinstance(is_known, jax.core.Tracer):
+            return jax.lax.cond(is_known, stored, computed)
+        return stored() if is_known else computed()
+
+    return value_and_grad
