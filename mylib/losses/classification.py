@@ -1,23 +1,25 @@
-"""Losses for predicting one class out of several."""
+"""Cross-entropies, for predicting one class out of several."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from mylib._core import dtypes
-from mylib.linalg._primitive import as_array, to_float
+from mylib._core import checks
+from mylib._core.arrays import compiled, floats
+from mylib._core.types import Scalar
+from mylib.linalg._exponentials import SOFTMAX, hide
 from mylib.losses._log_likelihood import log_softmax_at, weighted_log_softmax
+from mylib.losses._operands import Axis, axes_of, indices, mask_of, vectors
+
+_FOR_INDICES = "For class indices, use softmax_cross_entropy_with_integer_labels."
+_FOR_PROBABILITIES = "For probabilities or one-hot labels, use softmax_cross_entropy."
 
 
+@compiled("axis")
 def softmax_cross_entropy(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    axis: int | tuple[int, ...] | None = -1,
-    where: ArrayLike | None = None,
+    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
 ) -> jax.Array:
     """`-sum(labels * log_softmax(logits))` over the classes.
 
@@ -32,9 +34,17 @@ def softmax_cross_entropy(
     >>> mylib.softmax_cross_entropy(jnp.array([-jnp.inf, 0.0, 0.0]), jnp.array([0, 1, 0])).round(3)
     Array(0.693, dtype=float32)
     """
-    return _with_probabilities(as_array(logits), as_array(labels), *_options(axis, where))
+    arrays, axes, restore = vectors(axis, _FOR_INDICES, logits=logits, labels=labels)
+    x, y = jnp.broadcast_arrays(*arrays)
+    return restore(-weighted_log_softmax(axes, x, y, mask_of(where, x.shape, axes)))
 
 
+def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """`softmax_cross_entropy` along the last axis. Both allow `-inf` where the label is 0."""
+    return softmax_cross_entropy(logits, labels)
+
+
+@compiled("axis")
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -52,84 +62,58 @@ def softmax_cross_entropy_with_integer_labels(
       axis: The axis of the classes. Several are flattened, in the order given.
       where: False for classes to leave out, or, without the class axes, for whole examples.
     """
-    return _with_indices(as_array(logits), as_array(labels), *_options(axis, where))
+    (x,), restore = floats(logits=logits)
+    axes = axes_of(axis, x.ndim)
+    examples = tuple(size for i, size in enumerate(x.shape) if i not in axes)
+    classes = math.prod(x.shape[i] for i in axes)
+    labels = indices(labels, examples, _FOR_PROBABILITIES)
 
+    def classes_last(array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array, axes, range(-len(axes), 0)).reshape(*examples, classes)
 
-def _options(
-    axis: int | tuple[int, ...] | None, where: ArrayLike | None
-) -> tuple[int | tuple[int, ...] | None, jax.Array | None]:
-    hashable_axis = tuple(axis) if isinstance(axis, list) else axis
-    return hashable_axis, None if where is None else as_array(where)
-
-
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _with_probabilities(
-    logits: jax.Array,
-    labels: jax.Array,
-    axis: int | tuple[int, ...] | None,
-    where: jax.Array | None,
-) -> jax.Array:
-    shapes = logits.shape, labels.shape
-    ndim = max(map(len, shapes))
-    axes = _class_axes(axis, ndim)
-    ours, theirs = ((1,) * (ndim - len(shape)) + shape for shape in shapes)
-    for i, sizes in enumerate(zip(ours, theirs, strict=True)):
-        if sizes[0] != sizes[1] and (i in axes or 1 not in sizes):
-            raise ValueError(
-                f"labels of shape {labels.shape} do not fit logits of shape {logits.shape}. For "
-                "class indices, use softmax_cross_entropy_with_integer_labels."
-            )
-    shape, dtype = jnp.broadcast_shapes(*shapes), dtypes.wide(logits.dtype, labels.dtype)
-    x, weights = (jnp.broadcast_to(dtypes.cast(a, dtype), shape) for a in (logits, labels))
-    loss = -weighted_log_softmax(axes, x, weights, _class_mask(where, shape, axes))
-    floats = [a.dtype for a in (logits, labels) if dtypes.is_inexact(a) and not a.weak_type]
-    return dtypes.cast(loss, functools.reduce(dtypes.promoted, floats) if floats else dtype)
-
-
-@functools.partial(jax.jit, static_argnums=2, inline=True)
-def _with_indices(
-    logits: jax.Array, labels: jax.Array, axis: int | tuple[int, ...], where: jax.Array | None
-) -> jax.Array:
-    axes = _class_axes(axis, logits.ndim)
-    examples = tuple(size for i, size in enumerate(logits.shape) if i not in axes)
-    if dtypes.is_inexact(labels) or labels.shape != examples:
-        raise ValueError(
-            f"labels must be integers of shape {examples} for logits of shape {logits.shape}, but "
-            f"they are {labels.dtype} of shape {labels.shape}. For probabilities or one-hot "
-            "labels, use softmax_cross_entropy."
-        )
-    classes = math.prod(logits.shape[i] for i in axes)
-    # A narrow dtype, as bytes have, may not hold the number of classes.
-    labels = labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-
-    def classes_last(x: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(jnp.broadcast_to(x, logits.shape), axes, range(-len(axes), 0))
-        return x.reshape(*examples, classes)
-
-    wide, restore = to_float(classes_last(logits))
-    mask = _class_mask(where, logits.shape, axes)
+    mask = mask_of(where, x.shape, axes)
     counts = labels >= 0
     if mask is not None:
         mask = classes_last(mask)
         counts &= jnp.take_along_axis(mask, labels[..., None], axis=-1, mode="clip")[..., 0]
-    loss = -log_softmax_at(wide, labels, mask)
+    loss = -log_softmax_at(classes_last(x), labels, mask)
     return restore(jnp.where(counts, loss * jnp.where(labels < classes, 1, jnp.nan), 0))
 
 
-def _class_axes(axis: int | tuple[int, ...] | None, ndim: int) -> tuple[int, ...]:
-    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim, "axis")
+@compiled("axis", epsilon=checks.finite)
+def poly_loss_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    epsilon: Scalar = 2.0,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """Poly-1: the cross-entropy plus `epsilon * sum(labels * (1 - softmax(logits)))`.
+
+    Leng et al., 2022, arXiv:2204.12511. `where` is False for classes to leave out.
+    """
+    arrays, axes, restore = vectors(axis, "Pass one-hot labels.", logits=logits, labels=labels)
+    x, y = jnp.broadcast_arrays(*arrays)
+    mask = mask_of(where, x.shape)
+    missed = jnp.sum(hide(y, mask, 0) * (1 - SOFTMAX(x, axes, True, mask)), axes)
+    return restore(epsilon * missed - weighted_log_softmax(axes, x, y, mask))
 
 
-def _class_mask(
-    where: jax.Array | None, shape: tuple[int, ...], axes: tuple[int, ...]
-) -> jax.Array | None:
-    if where is None:
-        return None
-    if where.ndim == len(shape) - len(axes):
-        where = jnp.expand_dims(where, axes)
-    try:
-        return jnp.broadcast_to(where.astype(bool), shape)
-    except ValueError as error:
-        raise ValueError(
-            f"where must broadcast to the logits' shape {shape}, with or without the class axes."
-        ) from error
+@compiled("axis", alpha=checks.fraction)
+def smooth_labels(
+    labels: ArrayLike, alpha: Scalar, *, axis: Axis = -1, where: ArrayLike | None = None
+) -> jax.Array:
+    """`(1 - alpha) * labels + alpha / classes`. Szegedy et al., 2015, arXiv:1512.00567.
+
+    Classes where `where` is False are not counted, and get no share of `alpha`.
+
+    >>> mylib.smooth_labels(jnp.array([1.0, 0.0, 0.0]), 0.5, where=jnp.array([True, True, False]))
+    Array([0.75, 0.25, 0.  ], dtype=float32)
+    """
+    (y,), axes, restore = vectors(axis, labels=labels)
+    mask = mask_of(where, y.shape)
+    if mask is None:
+        return restore((1 - alpha) * y + alpha / max(math.prod(y.shape[i] for i in axes), 1))
+    classes = jnp.maximum(jnp.sum(mask, axes, y.dtype, keepdims=True), 1)
+    return restore((1 - alpha) * y + hide(alpha / classes, mask, 0))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes
+from mylib._core.arrays import like
 from mylib._core.moments import decay_at
 from mylib._core.types import Scalar, Tree
 from mylib.tree.arithmetic import map_numbers, rounded_once
@@ -62,8 +63,7 @@ def _debiased(moment: Tree, weight: jax.Array, count: jax.Array) -> Tree:
 
     def debias(leaf: jax.Array) -> jax.Array:
         wide = dtypes.widen(leaf)
-        value = wide * factor.astype(wide.dtype)
-        return value.astype(leaf.dtype) if dtypes.is_inexact(leaf) else value
+        return like(leaf, wide * factor.astype(wide.dtype))
 
     return map_numbers(debias, moment)
 

@@ -1,0 +1,89 @@
+"""Lining up a loss's predictions, targets and mask."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from mylib._core import dtypes
+from mylib._core.arrays import Restore, floats
+from mylib.linalg._axes import Axes, broadcasts
+
+Axis: TypeAlias = int | tuple[int, ...] | None
+
+
+def entrywise(**values: Any) -> tuple[list[jax.Array], Restore]:
+    """As `floats`, for a pair that is compared entry by entry.
+
+    One may broadcast to the other. Both may only if they have as many axes, for shapes such as
+    `(n, 1)` and `(n,)` would silently pair every prediction with every target.
+    """
+    arrays, restore = floats(**values)
+    a, b = (x.shape for x in arrays)
+    on_purpose = len(a) == len(b) and all(m == n or 1 in (m, n) for m, n in zip(a, b, strict=True))
+    if not (broadcasts(a, b) or broadcasts(b, a) or on_purpose):
+        raise mismatch(values, "Give them one shape.")
+    return list(jnp.broadcast_arrays(*arrays)), restore
+
+
+def vectors(axis: Axis, remedy: str = "", **values: Any) -> tuple[list[jax.Array], Axes, Restore]:
+    """As `floats`, for vectors along `axis`. Only the other axes broadcast."""
+    arrays, restore = floats(**values)
+    ndim = max(x.ndim for x in arrays)
+    axes = axes_of(axis, ndim)
+    arrays = [x.reshape((1,) * (ndim - x.ndim) + x.shape) for x in arrays]
+    for i in range(ndim):
+        if len({x.shape[i] for x in arrays} - (set() if i in axes else {1})) > 1:
+            raise mismatch(values, remedy or f"They must agree along axis {i}.")
+    return arrays, axes, restore
+
+
+def mismatch(values: dict[str, Any], remedy: str) -> ValueError:
+    shapes = " and ".join(f"{name} of shape {jnp.shape(x)}" for name, x in values.items())
+    return ValueError(f"Shape mismatch: {shapes} do not fit. {remedy}")
+
+
+def axes_of(axis: Axis, ndim: int) -> Axes:
+    return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim, "axis")
+
+
+def mask_of(where: ArrayLike | None, shape: tuple[int, ...], axes: Axes = ()) -> jax.Array | None:
+    """`where` in this shape. If it lacks as many axes as `axes` names, it lacks those."""
+    if where is None:
+        return None
+    mask = jnp.asarray(where, bool)
+    if mask.ndim == len(shape) - len(axes):
+        mask = jnp.expand_dims(mask, axes)
+    if not broadcasts(mask.shape, shape):
+        raise ValueError(f"where must broadcast to {shape}, but its shape is {jnp.shape(where)}.")
+    return jnp.broadcast_to(mask, shape)
+
+
+def indices(labels: ArrayLike, shape: tuple[int, ...], remedy: str = "") -> jax.Array:
+    """Integer labels of this shape, in a dtype that holds the number of classes."""
+    labels = jnp.asarray(labels)
+    if dtypes.is_inexact(labels) or labels.shape != shape:
+        raise ValueError(
+            f"labels must be integers of shape {shape}, but they are {labels.dtype} of shape "
+            f"{labels.shape}. {remedy}".strip()
+        )
+    return labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
+
+
+def by_label(
+    loss: Callable[[jax.Array, jax.Array], jax.Array], scores: ArrayLike, labels: ArrayLike
+) -> jax.Array:
+    """`loss(scores, labels)` for rows of scores, with the conventions for labels out of range."""
+    (x,), restore = floats(scores=scores)
+    labels = indices(labels, x.shape[:-1], "For one-hot labels, pass their argmax.")
+    counts = labels >= 0
+    value = loss(jnp.where(counts[..., None], x, 0), labels[..., None])
+    return restore(jnp.where(counts, value * jnp.where(labels < x.shape[-1], 1, jnp.nan), 0))
+
+
+def times(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """`weight * x`, where a weight of 0 wins over an infinity."""
+    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)

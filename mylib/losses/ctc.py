@@ -1,0 +1,102 @@
+"""Connectionist temporal classification. Graves et al., 2006."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core.arrays import compiled, floats
+from mylib._core.types import Scalar
+from mylib.linalg._exponentials import LOG_SOFTMAX
+from mylib.losses._operands import indices, mismatch
+
+_Pair = tuple[jax.Array, jax.Array]
+
+
+@compiled()
+def ctc_loss(
+    logits: ArrayLike,
+    logit_paddings: ArrayLike,
+    labels: ArrayLike,
+    label_paddings: ArrayLike,
+    *,
+    blank_id: int = 0,
+    log_epsilon: Scalar = -1e5,
+) -> jax.Array:
+    """Minus the log-probability of all the alignments that spell each example's labels.
+
+    Args:
+      logits: Of shape `(batch, frames, classes)`.
+      logit_paddings: Of shape `(batch, frames)`: 1 for a frame to skip, and otherwise 0.
+      labels: Integers of shape `(batch, length)`. A negative one is skipped, and one beyond the
+        last class gives NaN.
+      label_paddings: In that shape: 1 for a label to skip, and otherwise 0.
+      blank_id: The class that spells nothing.
+      log_epsilon: Stands for `log(0)`, so labels that no alignment spells cost about its negative.
+
+    >>> logits, labels = jnp.zeros((1, 2, 2)), jnp.array([[1]])
+    >>> jnp.exp(-mylib.ctc_loss(logits, jnp.zeros((1, 2)), labels, jnp.zeros((1, 1)))).round(2)
+    Array([0.75], dtype=float32)
+    """
+    return ctc_loss_with_forward_probs(
+        logits, logit_paddings, labels, label_paddings, blank_id=blank_id, log_epsilon=log_epsilon
+    )[0]
+
+
+@compiled()
+def ctc_loss_with_forward_probs(
+    logits: ArrayLike,
+    logit_paddings: ArrayLike,
+    labels: ArrayLike,
+    label_paddings: ArrayLike,
+    *,
+    blank_id: int = 0,
+    log_epsilon: Scalar = -1e5,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`ctc_loss`, and two tables of the log-probability of having spelled a prefix by each frame.
+
+    In the first, of shape `(frames, batch, length + 1)`, entry `n` has spelled `n` labels and is on
+    a blank; its last frame also counts the paths that end on a label. In the second, of shape
+    `(frames, batch, length)`, entry `n` is on label `n`. All three are float32 or better, since
+    float16 cannot hold `log_epsilon`.
+    """
+    (x,), _ = floats(logits=logits)
+    if x.ndim != 3 or jnp.shape(logit_paddings) != x.shape[:2]:
+        given = dict(logits=x, logit_paddings=logit_paddings)
+        raise mismatch(given, "They must be (batch, frames, classes) and (batch, frames).")
+    batch, _, classes = x.shape
+    if jnp.ndim(label_paddings) != 2 or jnp.shape(label_paddings)[0] != batch:
+        given = dict(logits=x, label_paddings=label_paddings)
+        raise mismatch(given, "The paddings must be (batch, length).")
+    labels = indices(labels, jnp.shape(label_paddings), "Give them the shape of label_paddings.")
+    is_padding = (jnp.asarray(label_paddings) != 0) | (labels < 0)
+    is_valid = jnp.all(is_padding | (labels < classes), 1) & (jnp.abs(blank_id + 0.5) < classes)
+    _, labels = jax.lax.sort_key_val(is_padding, labels)  # Padding moves to the end.
+
+    skipped = (jnp.asarray(logit_paddings) != 0)[..., None]
+    log_p = LOG_SOFTMAX(jnp.where(skipped, 0, x), (2,), True)
+    blanks = jnp.full((batch, 1), blank_id % classes, labels.dtype)
+    wanted = jnp.concatenate([blanks, labels], 1)[:, None]
+    log_p = jnp.maximum(jnp.take_along_axis(log_p, wanted, 2, mode="clip"), log_epsilon)
+    # A repeated label can only be reached from the blank before it.
+    is_repeat = labels == wanted[:, 0, :-1]
+
+    def spelled(on_blank: jax.Array, on_label: jax.Array) -> jax.Array:
+        return jnp.concatenate([on_blank[:, :1], jnp.logaddexp(on_blank[:, 1:], on_label)], 1)
+
+    def advance(old: _Pair, frame: _Pair) -> tuple[_Pair, _Pair]:
+        (on_blank, on_label), (log_p, skip) = old, frame
+        either = spelled(on_blank, on_label)
+        entering = jnp.where(is_repeat, on_blank[:, :-1], either[:, :-1])
+        new = (
+            jnp.where(skip, on_blank, either + log_p[:, :1]),
+            jnp.where(skip, on_label, jnp.logaddexp(on_label, entering) + log_p[:, 1:]),
+        )
+        return new, new
+
+    nowhere = jnp.full((batch, labels.shape[1] + 1), log_epsilon, x.dtype)
+    start = nowhere.at[:, 0].set(0), nowhere[:, 1:]
+    frames = log_p.swapaxes(0, 1), skipped.swapaxes(0, 1)
+    last, (on_blank, on_label) = jax.lax.scan(advance, start, frames)
+    final = spelled(*last)
+    loss = -jnp.take_along_axis(final, jnp.sum(~is_padding, 1, keepdims=True), 1)[:, 0]
+    return loss * jnp.where(is_valid, 1, jnp.nan), on_blank.at[-1:].set(final), on_label

@@ -1,0 +1,136 @@
+"""Dice losses, which score the overlap of predicted and true regions."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mylib._core import checks
+from mylib._core.arrays import Restore, compiled, floats, nonzero
+from mylib._core.types import Scalar
+from mylib.linalg._exponentials import SOFTMAX
+from mylib.losses._operands import Axis, axes_of, mismatch
+
+_REDUCTIONS = {"mean": lambda x: x.mean(-1), "sum": lambda x: x.sum(-1), "none": lambda x: x}
+
+
+def _masks(predictions: ArrayLike, targets: ArrayLike) -> tuple[jax.Array, jax.Array, Restore]:
+    """Both in one shape. Either may lack a class axis of size 1 that the other has."""
+    given = dict(predictions=predictions, targets=targets)
+    (x, y), restore = floats(**given)
+    x, y = (a[..., None] if a.ndim < max(x.ndim, y.ndim) else a for a in (x, y))
+    if x.shape != y.shape:
+        raise mismatch(given, "Give targets a mask for each class, as jax.nn.one_hot does.")
+    return x, y, restore
+
+
+def _require_distributions(x: jax.Array) -> None:
+    """Refuses logits that were passed as probabilities, if their values are known."""
+    sums = x.sum(-1)
+    if not isinstance(sums, jax.core.Tracer) and jnp.any(jnp.abs(sums - 1) > 0.01):
+        raise ValueError(
+            "With apply_softmax=False, predictions must be valid probability distributions, but "
+            f"their sums range from {sums.min():g} to {sums.max():g}. For logits, pass True."
+        )
+
+
+def dice_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    class_weights: ArrayLike | None = None,
+    smooth: Scalar = 1.0,
+    alpha: Scalar = 0.5,
+    beta: Scalar = 0.5,
+    apply_softmax: bool = True,
+    reduction: str = "mean",
+    ignore_background: bool = False,
+    axis: Axis = None,
+) -> jax.Array:
+    """`1 - (tp + smooth) / (tp + alpha * fp + beta * fn + smooth)` for each example and class.
+
+    These are the soft counts of true positives, false positives and false negatives. The defaults
+    give Dice's coefficient, and other weights Tversky's (Salehi et al., 2017, arXiv:1706.05721).
+
+    Args:
+      predictions: Logits or probabilities, of shape `(batch, ..., classes)`.
+      targets: The true masks, in that shape.
+      class_weights: A factor for each class's loss.
+      smooth: Keeps the loss of an empty class near 0.
+      alpha: The weight of false positives.
+      beta: The weight of false negatives.
+      apply_softmax: Whether the predictions are logits. A single class gets a sigmoid.
+      reduction: "mean" or "sum" over the classes, or "none".
+      ignore_background: Whether to leave out class 0, if there are others.
+      axis: The axes to count over. None means all but the first and the last.
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f'reduction must be "mean", "sum" or "none", but it is {reduction!r}.')
+    checks.non_negative(smooth=smooth, alpha=alpha, beta=beta)
+    x, y, restore = _masks(predictions, targets)
+    if not apply_softmax and x.shape[-1] > 1:
+        _require_distributions(x)
+    losses = _tversky(x, y, smooth, alpha, beta, apply_softmax, axis)
+    if class_weights is not None:
+        weights = jnp.asarray(class_weights, x.dtype)
+        if weights.ndim and weights.shape[-1] != x.shape[-1]:
+            raise mismatch(dict(predictions=x, class_weights=weights), "Give each class a weight.")
+        losses *= jnp.broadcast_to(weights, losses.shape)
+    if ignore_background and x.shape[-1] > 1:
+        losses = losses[..., 1:]
+    return restore(_REDUCTIONS[reduction](losses))
+
+
+@compiled("are_logits", "axis")
+def _tversky(
+    x: jax.Array,
+    y: jax.Array,
+    smooth: Scalar,
+    alpha: Scalar,
+    beta: Scalar,
+    are_logits: bool,
+    axis: Axis,
+) -> jax.Array:
+    if are_logits:
+        x = jax.nn.sigmoid(x) if x.shape[-1] == 1 else SOFTMAX(x, (x.ndim - 1,), True)
+    axes = tuple(range(1, x.ndim - 1)) if axis is None else axes_of(axis, x.ndim)
+    # Summed entry by entry, the errors do not cancel against the hits when they are few.
+    errors = jnp.sum(alpha * x * (1 - y) + beta * y * (1 - x), axes)
+    return errors / nonzero(jnp.sum(x * y, axes) + errors + smooth)
+
+
+def binary_dice_loss(
+    predictions: ArrayLike, targets: ArrayLike, *, smooth: Scalar = 1.0, apply_sigmoid: bool = True
+) -> jax.Array:
+    """`dice_loss` for one class, in the shape `(batch, ...)`. There is a loss for each example."""
+    x, y, restore = _masks(predictions, targets)
+    return restore(
+        dice_loss(x[..., None], y[..., None], smooth=smooth, apply_softmax=apply_sigmoid)
+    )
+
+
+def multiclass_generalized_dice_loss(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    smooth: Scalar = 1.0,
+    apply_softmax: bool = True,
+    ignore_background: bool = False,
+) -> jax.Array:
+    """The batch's mean `dice_loss`, with class weights that average 1 and go as `1 / volume**2`.
+
+    The weights are those of Sudre et al., 2017, arXiv:1707.03237. A class that is absent from the
+    batch weighs as much as the rarest that is present.
+    """
+    x, y, restore = _masks(predictions, targets)
+    volumes = y.sum(tuple(range(y.ndim - 1)))
+    rarest = jnp.min(jnp.where(volumes > 0, volumes, jnp.inf))
+    weights = jnp.where(volumes > 0, rarest / nonzero(volumes), 1) ** 2
+    losses = dice_loss(
+        x,
+        y,
+        class_weights=weights / weights.mean(),
+        smooth=smooth,
+        apply_softmax=apply_softmax,
+        ignore_background=ignore_background,
+    )
+    return restore(losses.mean())

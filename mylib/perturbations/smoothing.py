@@ -1,0 +1,118 @@
+"""Making a function differentiable by averaging it over noise."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from mylib._core import checks, dtypes
+from mylib._core.arrays import like
+from mylib._core.types import Scalar, Tree
+from mylib.tree import random_like
+from mylib.tree.arithmetic import map_numbers
+
+
+class Noise(Protocol):
+    """A distribution of independent entries, with a smooth density."""
+
+    def sample(self, key: jax.Array, sample_shape: Sequence[int], dtype: DTypeLike) -> jax.Array: ...
+
+    def log_prob(self, inputs: jax.Array) -> jax.Array: ...
+
+
+class Normal:
+    """Standard normal noise."""
+
+    def sample(
+        self, key: jax.Array, sample_shape: Sequence[int] = (), dtype: DTypeLike = float
+    ) -> jax.Array:
+        """Independent draws."""
+        return jax.random.normal(key, sample_shape, dtype)
+
+    def log_prob(self, inputs: jax.Array) -> jax.Array:
+        """The log-density of each entry, up to a constant."""
+        return -0.5 * inputs**2
+
+
+class Gumbel:
+    """Standard Gumbel noise, under which the average of a one-hot argmax is a softmax."""
+
+    def sample(
+        self, key: jax.Array, sample_shape: Sequence[int] = (), dtype: DTypeLike = float
+    ) -> jax.Array:
+        """Independent draws."""
+        return jax.random.gumbel(key, sample_shape, dtype)
+
+    def log_prob(self, inputs: jax.Array) -> jax.Array:
+        """The log-density of each entry."""
+        return -inputs - jnp.exp(-inputs)
+
+
+_GUMBEL = Gumbel()
+
+
+@jax.custom_jvp
+def _growth(log_density: jax.Array) -> jax.Array:
+    """`density / stop_gradient(density) - 1`: exactly 0, but with the derivatives of every order."""
+    return jnp.zeros_like(log_density)
+
+
+_growth.defjvps(lambda tangent, growth, log_density: (1 + growth) * tangent)
+
+
+def make_perturbed_fun(
+    fun: Callable[[Tree], Tree],
+    num_samples: int = 1000,
+    sigma: Scalar = 0.1,
+    noise: Noise = _GUMBEL,
+    use_baseline: bool = True,
+) -> Callable[[jax.Array, Tree], Tree]:
+    """Builds `smooth(key, x)`, an estimate of the mean of `fun(x + sigma * z)` over the noise `z`.
+
+    Berthet et al., 2020, arXiv:2002.08676. Derivatives of every order with respect to `x` and
+    `sigma` are unbiased estimates too. They come from the density, so `fun` may be a step function.
+
+    Args:
+      fun: A function from a tree of arrays to another.
+      num_samples: How many draws to average.
+      sigma: The size of the noise.
+      noise: `Gumbel()`, `Normal()` or another object with their two methods.
+      use_baseline: Whether to lower the variance of derivatives by subtracting `fun(x)`.
+
+    >>> smooth = mylib.perturbations.make_perturbed_fun(lambda x: x > 0, sigma=1.0)
+    >>> jax.grad(smooth, 1)(jax.random.key(0), 0.0) > 0
+    Array(True, dtype=bool)
+    """
+    checks.positive_integer(num_samples=num_samples)
+    checks.positive(sigma=sigma)
+
+    def smooth(key: jax.Array, x: Tree) -> Tree:
+        x = jax.tree.map(jnp.asarray, x)
+        wide = map_numbers(dtypes.widen, x)
+        fixed, fixed_sigma = jax.lax.stop_gradient((wide, sigma))
+
+        def log_density(leaf: jax.Array, fixed_leaf: jax.Array, z: jax.Array) -> jax.Array:
+            """Of the point that was drawn, as `x` and `sigma` move away from it."""
+            moved = z * (fixed_sigma / sigma) + (fixed_leaf - leaf) / sigma
+            return jnp.sum(noise.log_prob(moved)) - z.size * jnp.log(sigma)
+
+        def evaluate(key: jax.Array) -> tuple[Tree, jax.Array]:
+            z = random_like(key, fixed, noise.sample)
+            point = jax.tree.map(lambda a, b, c: like(c, a + fixed_sigma * b), fixed, z, x)
+            densities = jax.tree.leaves(jax.tree.map(log_density, wide, fixed, z))
+            return fun(point), _growth(sum(densities, jnp.zeros(())))
+
+        outputs, growth = jax.vmap(evaluate)(jax.random.split(key, num_samples))
+
+        def average(samples: jax.Array, baseline: Any = 0.0) -> jax.Array:
+            values = dtypes.widen(samples)
+            spread = values - jnp.asarray(baseline, values.dtype)[None]
+            weights = growth.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+            return like(samples, jnp.mean(values + weights * spread, 0))
+
+        baselines = [fun(jax.tree.map(like, x, fixed))] if use_baseline else []
+        return jax.tree.map(average, outputs, *baselines)
+
+    return smooth

@@ -1,0 +1,30 @@
+"""Treating the numbers of a tree as one vector."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from mylib._core import dtypes
+from mylib._core.arrays import like
+from mylib._core.types import Tree
+
+Leaves = list[jax.Array]
+
+
+def project(rule: Callable[..., Leaves], tree: Tree, *args: Any) -> Tree:
+    """Runs `rule(leaves, *args)` in float32 or better, and gives each float its dtype back."""
+    leaves, structure = jax.tree.flatten(tree)
+    used = [i for i, leaf in enumerate(leaves) if dtypes.is_numeric(leaf)]
+    if any(jnp.size(leaves[i]) for i in used):
+        for i, new in zip(used, _run(rule, [leaves[i] for i in used], *args), strict=True):
+            leaves[i] = new
+    return jax.tree.unflatten(structure, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=0, inline=True)
+def _run(rule: Callable[..., Leaves], leaves: Leaves, *args: Any) -> Leaves:
+    results = rule([dtypes.widen(leaf) for leaf in leaves], *args)
+    return list(map(like, leaves, results))
