@@ -1,13 +1,25 @@
 """Functional optimizers and linear-algebra primitives for JAX."""
 
-from mylib import assignment, microbatching, perturbations, projections
-from mylib.microbatching import microbatch
-from mylib.numerics import *
-from mylib.numerics import safe_increment as safe_int32_increment
-from mylib import contrib, linalg, losses, optimizers, schedules, transforms, tree, tree_utils
+from mylib import (
+    assignment,
+    contrib,
+    linalg,
+    losses,
+    microbatching,
+    optimizers,
+    perturbations,
+    projections,
+    schedules,
+    transforms,
+    tree,
+    tree_utils,
+)
 from mylib._core.types import *
 from mylib._own import *
 from mylib.losses import *
+from mylib.microbatching import microbatch
+from mylib.numerics import *
+from mylib.numerics import safe_increment as safe_int32_increment
 from mylib.optimizers import *
 from mylib.schedules import *
 from mylib.transforms import *

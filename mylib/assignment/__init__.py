@@ -1,5 +1,5 @@
 """The linear assignment problem."""
 
-from mylib.assignment.hungarian import hungarian_algorithm, base_hungarian_algorithm
+from mylib.assignment.hungarian import base_hungarian_algorithm, hungarian_algorithm
 
-__all__ = ['base_hungarian_algorithm', 'hungarian_algorithm']
+__all__ = ["base_hungarian_algorithm", "hungarian_algorithm"]

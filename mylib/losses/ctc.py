@@ -96,7 +96,8 @@ def ctc_loss_with_forward_probs(
     nowhere = jnp.full((batch, labels.shape[1] + 1), log_epsilon, x.dtype)
     start = nowhere.at[:, 0].set(0), nowhere[:, 1:]
     frames = log_p.swapaxes(0, 1), skipped.swapaxes(0, 1)
-    last, (on_blank, on_label) = jax.lax.scan(advance, start, frames)
+    last, tables = jax.lax.scan(advance, start, frames)
+    on_blank, on_label = tables
     final = spelled(*last)
     loss = -jnp.take_along_axis(final, jnp.sum(~is_padding, 1, keepdims=True), 1)[:, 0]
     return loss * jnp.where(is_valid, 1, jnp.nan), on_blank.at[-1:].set(final), on_label

@@ -87,7 +87,7 @@ def _reduction(kind: AccumulationType, like: Any, real: Any) -> Accumulator:
     is_float = dtypes.is_inexact(like)
     if not is_float and kind is not AccumulationType.SUM:
         raise ValueError(
-            f"{kind.name} needs floating-point results, but one is {like.dtype}. Cast it, or use SUM."
+            f"{kind.name} needs floating-point results, not {like.dtype}. Cast them, or use SUM."
         )
     dtype = dtypes.wide(like.dtype) if is_float else jax.eval_shape(jnp.sum, like).dtype
 

@@ -203,7 +203,7 @@ def micro_grad(
     value_and_grad = jax.value_and_grad(fun, argnums, has_aux)
 
     def gradients(*args: Any, **kwargs: Any) -> tuple[Tree, Aux]:
-        given = dict(enumerate(args))
+        given: dict[Any, Any] = dict(enumerate(args))
         places = [_place(fun, n, len(args), given) for n in _several(batch_argnums)]
 
         def on_example(*example: Tree) -> tuple[Tree, Aux]:

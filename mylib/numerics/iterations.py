@@ -135,7 +135,13 @@ def matrix_inverse_pth_root(
         count, root, product, error, _ = state
         correction = identity + (identity - product) / p
         product = matmul(power(correction, p), product)
-        return count + 1, matmul(root, correction), product, jnp.abs(product - identity).max(), error
+        return (
+            count + 1,
+            matmul(root, correction),
+            product,
+            jnp.abs(product - identity).max(),
+            error,
+        )
 
     def goes_on(state: tuple) -> jax.Array:
         count, _, _, error, previous = state
@@ -146,7 +152,9 @@ def matrix_inverse_pth_root(
     scale = largest * (1 + ridge_epsilon)
     product = (a / largest + ridge_epsilon * identity) / (1 + ridge_epsilon)
     error = jnp.abs(product - identity).max()
-    _, root, _, error, _ = jax.lax.while_loop(goes_on, step, (0, identity, product, error, error + 1))
+    _, root, _, error, _ = jax.lax.while_loop(
+        goes_on, step, (0, identity, product, error, error + 1)
+    )
     return like(jnp.asarray(matrix), root * scale ** (-1 / p)), error
 
 
@@ -196,5 +204,7 @@ def nnls(
 def _square(matrix: ArrayLike) -> jax.Array:
     a = jnp.asarray(matrix)
     if a.ndim != 2 or a.shape[0] != a.shape[1]:
-        raise ValueError(f"matrix must be square, but its shape is {a.shape}. For several, use vmap.")
+        raise ValueError(
+            f"matrix must be square, but its shape is {a.shape}. For several, use vmap."
+        )
     return dtypes.widen(a)

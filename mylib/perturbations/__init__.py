@@ -2,4 +2,4 @@
 
 from mylib.perturbations.smoothing import Gumbel, Normal, make_perturbed_fun
 
-__all__ = ['Gumbel', 'Normal', 'make_perturbed_fun']
+__all__ = ["Gumbel", "Normal", "make_perturbed_fun"]

@@ -17,7 +17,9 @@ from mylib.tree.arithmetic import map_numbers
 class Noise(Protocol):
     """A distribution of independent entries, with a smooth density."""
 
-    def sample(self, key: jax.Array, sample_shape: Sequence[int], dtype: DTypeLike) -> jax.Array: ...
+    def sample(
+        self, key: jax.Array, sample_shape: Sequence[int], dtype: DTypeLike
+    ) -> jax.Array: ...
 
     def log_prob(self, inputs: jax.Array) -> jax.Array: ...
 
@@ -55,7 +57,7 @@ _GUMBEL = Gumbel()
 
 @jax.custom_jvp
 def _growth(log_density: jax.Array) -> jax.Array:
-    """`density / stop_gradient(density) - 1`: exactly 0, but with the derivatives of every order."""
+    """`density / stop_gradient(density) - 1`: exactly 0, but with derivatives of every order."""
     return jnp.zeros_like(log_density)
 
 

@@ -12,6 +12,9 @@ import jax.numpy as jnp
 from mylib._core import dtypes, norms, paths
 from mylib._core.types import Tree
 
+# On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
+_DROPS_NAN = jax.__version_info__ < (0, 12)
+
 
 def norm(tree: Tree, ord: int | float | str | None = None, squared: bool = False) -> jax.Array:
     """The norm of all the tree's entries, taken as one vector.
@@ -37,9 +40,8 @@ def _norm(leaves: list[jax.Array], ord: int | float | str | None, squared: bool)
     if ord in (None, 2):
         return _vdot(leaves, leaves).real if squared else norms.norm(leaves)
     dtype = dtypes.wide(*(leaf.dtype for leaf in leaves))
-    reduce = functools.partial(jnp.sum if ord == 1 else jnp.max, initial=0)
-    parts = [reduce(jnp.abs(dtypes.cast(leaf, dtype))) for leaf in leaves]
-    value = reduce(jnp.array(parts, dtypes.real(dtype)))
+    sizes = [jnp.abs(dtypes.cast(leaf, dtype)) for leaf in leaves]
+    value = (sum if ord == 1 else max)([jnp.zeros((), dtypes.real(dtype)), *sizes])
     return value * value if squared else value
 
 
@@ -101,7 +103,13 @@ def min(tree: Tree) -> jax.Array:
 
 
 def _extreme(reduce: Callable, pick: Callable, empty: float, tree: Tree) -> jax.Array:
-    parts = [reduce(leaf) for leaf in _numbers(tree) if jnp.size(leaf)]
+    def of_leaf(leaf: Any) -> jax.Array:
+        if not (_DROPS_NAN and dtypes.is_inexact(leaf) and jnp.size(leaf) > 1024):
+            return reduce(leaf)
+        # A sum of squares is NaN only if an entry is.
+        return jnp.where(jnp.isnan(jnp.sum(leaf * leaf)), jnp.nan, reduce(leaf))
+
+    parts = [of_leaf(leaf) for leaf in _numbers(tree) if jnp.size(leaf)]
     return functools.reduce(pick, parts or [jnp.asarray(empty)])
 
 
