@@ -1,0 +1,78 @@
+"""Running a transformation on the real and imaginary parts of complex leaves."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from mylib._core import checks, dtypes, paths
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    Tree,
+    Updates,
+)
+from mylib._engine import staging
+
+
+class SplitRealAndImaginaryArrays(NamedTuple):
+    """What the inner transformation sees in place of a complex leaf."""
+
+    real: jax.Array
+    imaginary: jax.Array
+
+
+class SplitRealAndImaginaryState(NamedTuple):
+    """The state of `split_real_and_imaginary`."""
+
+    inner_state: OptState
+
+
+def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Shows `inner` each complex leaf as two real ones.
+
+    Adam, for one, then scales each part by its own history, and not both by the modulus. As ever,
+    the caller conjugates the result of `jax.grad`.
+
+    >>> tx = mylib.contrib.split_real_and_imaginary(mylib.clip(1.0))
+    >>> tx.update(jnp.array(3 + 0.5j), tx.init(jnp.array(0j)))[0]
+    Array(1.+0.5j, dtype=complex64)
+    """
+    checks.transformation("inner", inner)
+
+    def init(params: Params) -> OptState:
+        return SplitRealAndImaginaryState(inner.init(_split(params)))
+
+    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
+        staging.require_state("split_real_and_imaginary", SplitRealAndImaginaryState, state)
+        return Partial(_on_parts, bind_member(inner, _split(updates), state.inner_state))
+
+    return staging.composite(init, [inner], bind)
+
+
+def _on_parts(
+    step: staging.Step,
+    updates: Updates,
+    state: SplitRealAndImaginaryState,
+    params: Params,
+    extra: staging.Extra,
+) -> tuple[Updates, OptState]:
+    parts, inner_state = step(_split(updates), state.inner_state, _split(params), extra)
+    structure = paths.flatten(updates)[1]
+    joined = (
+        jax.lax.complex(*x) if isinstance(x, SplitRealAndImaginaryArrays) else x
+        for x in structure.flatten_up_to(parts)
+    )
+    return structure.unflatten(joined), state._replace(inner_state=inner_state)
+
+
+def _split(tree: Tree) -> Tree:
+    def parts(leaf: Any) -> Any:
+        if dtypes.is_inexact(leaf) and jnp.iscomplexobj(leaf):
+            return SplitRealAndImaginaryArrays(jnp.real(leaf), jnp.imag(leaf))
+        return leaf
+
+    return jax.tree.map(parts, tree)

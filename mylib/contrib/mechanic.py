@@ -1,0 +1,115 @@
+"""Mechanic. Cutkosky et al., 2023, arXiv:2306.00144."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mylib._core import checks, norms
+from mylib._core.moments import add_square, root
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    Scalar,
+)
+from mylib._engine import copy_of_params, each, shared, treewise
+from mylib.contrib._parts import columns, computed, dot, following, total
+
+
+class MechanicState(NamedTuple):
+    """The base's state and the step count; each bettor's reward, largest gain, sum of squared
+    gains and scale; and the first parameters."""
+
+    base_optimizer_state: OptState
+    count: jax.Array  # type: ignore[assignment]
+    r: jax.Array
+    m: jax.Array
+    v: jax.Array
+    s: jax.Array
+    x0: Params
+
+
+def _products(start: jax.Array, param: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return dot(start - param, grad), dot(start - param, param)
+
+
+def _move(
+    update: jax.Array, start: jax.Array, param: jax.Array, *, scale: jax.Array, stretch: jax.Array
+) -> jax.Array:
+    return scale * update + stretch * (param - start)
+
+
+def _mechanize(
+    updates: list[jax.Array],
+    state: MechanicState,
+    params: list[jax.Array],
+    grads: list[jax.Array],
+    *,
+    weight_decay: jax.Array,
+    eps: jax.Array,
+    s_init: jax.Array,
+) -> tuple[list[jax.Array], dict]:
+    scale, bettors = state.s.sum(), len(state.s)
+    with_grads, with_params = map(total, columns(each(_products, state.x0, params, grads), 2))
+    pull = weight_decay * scale * norms.norm(grads) * (with_params / (norms.norm(params) + eps))
+    # The sum of the base's updates is not stored: it is (x - x0) / scale.
+    gain = ((with_grads + pull) / (scale + eps)).astype(scale.dtype)
+
+    fade = jnp.asarray(0.1 ** np.arange(1, bettors + 1), scale.dtype)  # 1 - beta
+    r = state.r - fade * state.r + jnp.clip(gain, -state.m, state.m) * state.s
+    m = jnp.maximum(state.m - fade * state.m, jnp.abs(gain) + eps)
+    v = add_square(state.v - fade * (2 - fade) * state.v, jnp.broadcast_to(gain, fade.shape))
+    s = (s_init / bettors * m + jnp.maximum(r, 0)) / (root(v) + eps)
+
+    stretch = (s.sum() - scale - eps) / (scale + eps)
+    updates = each(_move, updates, state.x0, params, scale=s.sum(), stretch=stretch)
+    return updates, dict(r=r, m=m, v=v, s=s)
+
+
+def mechanize(
+    base_optimizer: GradientTransformation,
+    weight_decay: Scalar = 0.01,
+    eps: Scalar = 1e-8,
+    s_init: Scalar = 1e-6,
+    num_betas: int = 6,
+) -> GradientTransformationExtraArgs:
+    """Learns a factor for the base optimizer's learning rate.
+
+    The parameters are `x0 + sum(s) * delta`, where `delta` sums the base's updates. Each entry of
+    `s` is a bettor with its own memory, `beta = 0.9, 0.99, ...`, and all see the gain `h`::
+
+        h = -<delta, g + weight_decay * sum(s) * |g| * x / |x|>
+        r = beta * r + s * clip(h, -m, m)
+        m = max(beta * m, |h| + eps)
+        v = beta**2 * v + h**2
+        s = (s_init * m / num_betas + max(r, 0)) / (sqrt(v) + eps)
+
+    Args:
+      base_optimizer: A whole optimizer, best with a learning rate of 1 or a schedule that peaks
+        at 1.
+      weight_decay: Biases the factor towards small parameters. It does not decay them.
+      eps: Keeps the divisors from zero.
+      s_init: The first factor. `delta` is read off the parameters, so `s_init` times the base's
+        update must be large enough to change them.
+      num_betas: The number of bettors.
+    """
+    checks.transformation("base_optimizer", base_optimizer)
+    checks.finite(weight_decay=weight_decay)
+    checks.positive(eps=eps, s_init=s_init)
+    checks.positive_integer(num_betas=num_betas)
+    starts = dict(r=0.0, m=0.0, v=0.0, s=s_init)
+    slots = {name: shared(start, shape=(int(num_betas),)) for name, start in starts.items()}
+    rule = treewise(
+        _mechanize,
+        MechanicState,
+        dict(slots, base_optimizer_state=computed(base_optimizer.init), x0=copy_of_params()),
+        needs_params=True,
+        extra_trees=("gradients",),
+        weight_decay=weight_decay,
+        eps=eps,
+        s_init=s_init,
+    )
+    return following(base_optimizer, rule)

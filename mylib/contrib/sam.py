@@ -1,0 +1,151 @@
+"""Sharpness-aware minimization. Foret et al., 2020, arXiv:2010.01412."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mylib._core import checks, dtypes
+from mylib._core.types import (
+    EmptyState,
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    Updates,
+)
+from mylib._engine import copy_of_params, leafwise, staging
+from mylib.transforms import apply_updates, normalize_by_update_norm, scale
+from mylib.transforms._wrapping import either, in_dtypes_of
+
+NormalizeState = EmptyState
+
+
+class SAMState(NamedTuple):
+    """The place in the period, both optimizers' states, and the parameters that it began at."""
+
+    steps_since_sync: jax.Array
+    opt_state: OptState
+    adv_state: OptState
+    cache: Params | None
+
+
+class _Origin(NamedTuple):
+    cache: Params
+
+
+def normalize() -> GradientTransformationExtraArgs:
+    """Scales the whole tree to norm 1. Zeros stay zeros."""
+    return normalize_by_update_norm(1.0, eps=0.0)
+
+
+def _remember(
+    grad: jax.Array, state: _Origin, param: jax.Array, *, is_first: jax.Array
+) -> tuple[jax.Array, dict]:
+    return grad, dict(cache=jnp.where(is_first > 0, param, state.cache))
+
+
+def _from_origin(update: jax.Array, state: _Origin, param: jax.Array) -> tuple[jax.Array, dict]:
+    return (state.cache - param) + update, {}
+
+
+def sam(
+    optimizer: GradientTransformation,
+    adv_optimizer: GradientTransformation,
+    sync_period: int = 2,
+    reset_state: bool = True,
+    opaque_mode: bool = False,
+    batch_axis_name: Hashable | None = None,
+) -> GradientTransformationExtraArgs:
+    """Climbs the loss for a few steps, then descends from where it began with the last gradient.
+
+    Args:
+      optimizer: Takes the step downhill.
+      adv_optimizer: An ordinary optimizer, whose steps are reversed. The paper's is
+        `chain(normalize(), sgd(rho))`.
+      sync_period: The number of gradients for each step downhill. All but the last are climbed.
+      reset_state: Start `adv_optimizer` afresh in each period.
+      opaque_mode: If false, each call of `update` is one step, up or down, and the parameters are
+        fit to evaluate only when `steps_since_sync` is 0. If true, each call is a whole period,
+        and needs `grad_fn=`: `grad_fn(params, i)` is the gradient after climb `i`, from 0.
+      batch_axis_name: In opaque mode, the mapped axis over which to average `grad_fn`'s results.
+
+    >>> climb = mylib.chain(mylib.contrib.normalize(), mylib.sgd(1.0))
+    >>> tx, x = mylib.contrib.sam(mylib.sgd(0.25), climb, opaque_mode=True), jnp.array(3.0)
+    >>> tx.update(2 * x, tx.init(x), x, grad_fn=lambda x, i: 2 * x)[0]
+    Array(-2., dtype=float32)
+    """
+    checks.transformation("optimizer", optimizer)
+    checks.transformation("adv_optimizer", adv_optimizer)
+    checks.positive_integer(sync_period=sync_period)
+    origin = dict(cache=copy_of_params())
+    from_origin, reverse = leafwise(_from_origin, _Origin, origin, needs_params=True), scale(-1.0)
+
+    def init(params: Params) -> OptState:
+        cache = None if opaque_mode else from_origin.init(params).cache
+        states = optimizer.init(params), adv_optimizer.init(params)
+        return SAMState(jnp.zeros((), jnp.int32), *states, cache)
+
+    def climb(grads: Updates, state: SAMState, params: Params, extra: staging.Extra) -> tuple:
+        updates, new = staging.call(adv_optimizer, grads, state.adv_state, params, extra)
+        updates = reverse.update(updates, EmptyState(), params)[0]
+        return updates, state._replace(adv_state=in_dtypes_of(state.adv_state, new))
+
+    def descend(grads: Updates, state: SAMState, start: Params, extra: staging.Extra) -> tuple:
+        updates, new = staging.call(optimizer, grads, state.opt_state, start, extra)
+        if reset_state:
+            fresh = adv_optimizer.init(apply_updates(start, updates))
+            state = state._replace(adv_state=in_dtypes_of(state.adv_state, fresh))
+        return updates, state._replace(opt_state=in_dtypes_of(state.opt_state, new))
+
+    def whole_period(grads: Updates, state: SAMState, params: Params, extra: dict) -> tuple:
+        grad_fn: Callable[[Params, int], Updates] = extra.pop("grad_fn", None)
+        if not callable(grad_fn):
+            raise ValueError(
+                "sam in opaque mode needs grad_fn, a function of the parameters and the climb's "
+                f"number, but it is {grad_fn!r}. Call update(grads, state, params, grad_fn=...)."
+            )
+        climbed = params
+        for i in range(int(sync_period) - 1):
+            updates, state = climb(grads, state, climbed, extra)
+            climbed = apply_updates(climbed, updates)
+            grads = grad_fn(climbed, i)
+            if batch_axis_name is not None:
+                grads = jax.tree.map(lambda g: _mean(g, batch_axis_name), grads)
+        return descend(grads, state, params, extra)
+
+    def one_step(grads: Updates, state: SAMState, params: Params, extra: dict) -> tuple:
+        place = state.steps_since_sync
+        remember = leafwise(_remember, _Origin, origin, needs_params=True, is_first=place == 0)
+        start = remember.update(grads, _Origin(state.cache), params)[1]
+        is_last = place + 1 >= jnp.asarray(sync_period, place.dtype)
+        state = state._replace(steps_since_sync=jnp.where(is_last, 0, place + 1), cache=None)
+
+        def return_and_descend() -> tuple[Updates, SAMState]:
+            updates, new = descend(grads, state, jax.tree.map(_like, params, start.cache), extra)
+            return from_origin.update(updates, start, params)[0], new
+
+        updates, new = either(
+            is_last, state, return_and_descend, lambda: climb(grads, state, params, extra)
+        )
+        return updates, new._replace(cache=start.cache)
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        staging.require_state("sam", SAMState, state)
+        if params is None and jax.tree.leaves(updates):
+            raise ValueError("sam needs the parameters. Call update(grads, state, params).")
+        return (whole_period if opaque_mode else one_step)(updates, state, params, extra_args)
+
+    return GradientTransformationExtraArgs(init, update)
+
+
+def _mean(grad: jax.Array, axis_name: Hashable) -> jax.Array:
+    return jax.lax.pmean(grad, axis_name) if dtypes.is_inexact(grad) else grad
+
+
+def _like(param: Any, cached: jax.Array | None) -> Any:
+    """The cached parameter in the dtype that it had, or what is not a float as it is."""
+    return jnp.asarray(cached, jnp.result_type(param)) if dtypes.is_inexact(param) else param

@@ -1,0 +1,232 @@
+"""Sophia. Liu et al., 2023, arXiv:2305.14342."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from mylib._core import checks, dtypes, paths
+from mylib._core.moments import Decay, ema
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    MaskOrFn,
+    OptState,
+    Params,
+    Scalar,
+    ScalarOrSchedule,
+    Updates,
+)
+from mylib._engine import average, each, filled, leafwise, random_key, staging, treewise, zeros
+from mylib.contrib._parts import columns, computed, total
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
+from mylib.transforms._wrapping import either
+
+
+class HutchinsonState(NamedTuple):
+    """The raw data of the next PRNG key."""
+
+    key: jax.Array
+
+
+class SophiaState(NamedTuple):
+    """The number of steps, the average gradient and curvature, and the estimator's state."""
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: Updates
+    nu: Updates
+    hessian_fn_state: OptState
+
+
+class _Curvature(NamedTuple):
+    nu: Updates
+
+
+def _signs(like: jax.Array, key: jax.Array) -> jax.Array:
+    if not jnp.iscomplexobj(like):
+        return jnp.zeros_like(like) + jax.random.rademacher(key, like.shape, like.dtype)
+    parts = jax.random.rademacher(key, (2, *like.shape), like.real.dtype) * 0.5**0.5
+    return jnp.zeros_like(like) + jax.lax.complex(*parts)
+
+
+def _hutchinson(
+    grads: list[jax.Array], state: HutchinsonState, params: list[jax.Array]
+) -> tuple[list[jax.Array], dict]:
+    return each(_signs, grads, list(jax.random.split(state.key, len(grads)))), {}
+
+
+def hutchinson_estimator_diag_hessian(
+    random_seed: int | jax.Array | None = None,
+) -> GradientTransformationExtraArgs:
+    """Emits `z * (H @ z)` for random signs `z`, an unbiased estimate of the Hessian's diagonal.
+
+    `update` needs the parameters, and the loss as a function of them, `obj_fn=`. The gradients only
+    say which leaves take part. A complex entry gets the mean curvature of its two parts. No
+    `random_seed` means the seed 0.
+
+    >>> tx, x = mylib.contrib.hutchinson_estimator_diag_hessian(), jnp.array([1.0, 2.0])
+    >>> tx.update(x, tx.init(x), x, obj_fn=lambda x: jnp.sum(x**3))[0]
+    Array([ 6., 12.], dtype=float32)
+    """
+
+    def probe() -> GradientTransformationExtraArgs:
+        # Built late: this is a default argument, and making a key at import would start a backend.
+        slots = dict(key=random_key(0 if random_seed is None else random_seed))
+        return treewise(_hutchinson, HutchinsonState, slots, needs_params=True)
+
+    def update(
+        updates: Updates,
+        state: OptState,
+        params: Params = None,
+        obj_fn: Callable[[Params], Scalar] | None = None,
+        **extra_args: Any,
+    ) -> tuple[Updates, OptState]:
+        if not callable(obj_fn):
+            raise ValueError(
+                "The Hessian estimator needs obj_fn, the loss as a function of the parameters, "
+                f"but it is {obj_fn!r}. Call update(grads, state, params, obj_fn=...)."
+            )
+        signs, state = probe().update(updates, state, params)
+        return _times_hessian(obj_fn, params, signs), state
+
+    return GradientTransformationExtraArgs(lambda params: probe().init(params), update)
+
+
+def _times_hessian(loss: Callable[[Params], Scalar], params: Params, signs: Updates) -> Updates:
+    """`signs * (H @ signs)`. Leaves that have no signs, or are not floats, are held still."""
+    results, structure = paths.flatten(signs)
+    leaves = dict(enumerate(structure.flatten_up_to(params)))
+    point = {i: jnp.asarray(leaves[i]) for i, z in enumerate(results) if dtypes.is_inexact(z)}
+    slope = jax.grad(lambda moved: loss(structure.unflatten((leaves | moved).values())))
+    along = {i: results[i].astype(x.dtype) for i, x in point.items()}
+    for i, product in (jax.jvp(slope, (point,), (along,))[1] if point else {}).items():
+        results[i] = (along[i] * product).real.astype(results[i].dtype)
+    return structure.unflatten(results)
+
+
+def _average_curvature(
+    estimate: jax.Array, state: _Curvature, param: None, *, b2: Decay
+) -> tuple[jax.Array, dict]:
+    return estimate, dict(nu=ema(state.nu, estimate.real, b2))
+
+
+def _leaf(
+    grad: jax.Array,
+    mu: jax.Array,
+    nu: jax.Array,
+    *,
+    b1: Decay,
+    gamma: jax.Array,
+    eps: jax.Array,
+    per_limit: jax.Array,
+) -> tuple[jax.Array, ...]:
+    mu = ema(mu, grad, b1)
+    curvature = jnp.maximum(gamma * nu, jnp.maximum(eps, jnp.finfo(nu.dtype).tiny))
+    least = jnp.abs(mu) * per_limit  # Clipping through the divisor cannot overflow.
+    return mu / jnp.maximum(curvature, least), mu, jnp.sum(least < curvature, dtype=nu.dtype)
+
+
+def _sophia(
+    grads: list[jax.Array],
+    state: SophiaState,
+    params: list[None],
+    *,
+    limit: jax.Array,
+    report_every: jax.Array | None,
+    **hyper: Any,
+) -> tuple[list[jax.Array], dict]:
+    rows = each(_leaf, grads, state.mu, state.nu, per_limit=1 / limit, **hyper)
+    updates, mu, unclipped = columns(rows, 3)
+    if report_every is not None:
+        share = total(unclipped) / max(sum(float(grad.size) for grad in grads), 1)
+        is_due = state.count % jnp.maximum(report_every, 1).astype(state.count.dtype) == 0
+        jax.lax.cond(is_due, lambda: jax.debug.print("Sophia's win rate: {}", share), lambda: None)
+    return updates, dict(mu=mu)
+
+
+_HUTCHINSON = hutchinson_estimator_diag_hessian()
+
+
+def sophia(
+    learning_rate: ScalarOrSchedule,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
+    weight_decay_mask: MaskOrFn | None = None,
+    gamma: Scalar = 0.01,
+    clip_threshold: Scalar | None = 1.0,
+    update_interval: int = 10,
+    hessian_diagonal_fn: GradientTransformation = _HUTCHINSON,
+    mu_dtype: DTypeLike | None = None,
+    verbose: bool = False,
+    print_win_rate_every_n_steps: int = 0,
+) -> GradientTransformationExtraArgs:
+    """Divides the average gradient by the average curvature, and clips each entry.
+
+    `update` needs the parameters and whatever the estimator does, which by default is `obj_fn=`::
+
+        nu = b2 * nu + (1 - b2) * estimate      (at steps 0, update_interval, ...)
+        mu = b1 * mu + (1 - b1) * g
+        direction = clip(mu / max(gamma * nu, eps), clip_threshold)
+
+    Args:
+      learning_rate: A number or a schedule.
+      b1: The decay of `mu`.
+      b2: The decay of `nu`.
+      eps: The least divisor, which flat and concave directions get.
+      weight_decay: Decoupled, as in AdamW.
+      weight_decay_mask: True for the parameters to decay. None decays all.
+      gamma: The larger it is, the fewer entries are clipped.
+      clip_threshold: None turns clipping off.
+      update_interval: The number of steps from one estimate to the next.
+      hessian_diagonal_fn: A transformation that emits an estimate of the Hessian's diagonal.
+      mu_dtype: The dtype to store `mu` in. By default it is float32 or better.
+      verbose: Print the win rate, the share of entries not clipped, by which to tune `gamma`.
+      print_win_rate_every_n_steps: How often to print it. 0 means at every step.
+    """
+    limit = float("inf") if clip_threshold is None else clip_threshold
+    checks.fraction(b1=b1, b2=b2)
+    checks.non_negative(eps=eps, gamma=gamma)
+    checks.positive(clip_threshold=limit)
+    checks.positive_integer(update_interval=update_interval)
+    checks.transformation("hessian_diagonal_fn", hessian_diagonal_fn)
+    checks.float_dtype(mu_dtype=mu_dtype)
+    curvature = dict(nu=filled(0.0, real=True))
+    averaging = leafwise(_average_curvature, _Curvature, curvature, b2=average(b2))
+    direction = treewise(
+        _sophia,
+        SophiaState,
+        dict(curvature, mu=zeros(mu_dtype), hessian_fn_state=computed(hessian_diagonal_fn.init)),
+        b1=average(b1),
+        gamma=gamma,
+        eps=eps,
+        limit=limit,
+        report_every=print_win_rate_every_n_steps if verbose else None,
+    )
+    decay = add_decayed_weights(weight_decay, weight_decay_mask)
+    tx = chain(direction, decay, scale_by_learning_rate(learning_rate))
+
+    # Not staged, since `obj_fn` is the user's own function.
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        if type(state) not in (tuple, list) or len(state) != 3:
+            raise staging.wrong_state("sophia", "a tuple of 3 states", state)
+        own, *others = state
+        staging.require_state("sophia", SophiaState, own)
+
+        old = own.hessian_fn_state
+
+        def refreshed() -> tuple[Updates, OptState]:
+            estimate, new = staging.call(hessian_diagonal_fn, updates, old, params, extra_args)
+            return averaging.update(estimate, _Curvature(own.nu), params)[1].nu, new
+
+        is_due = own.count % jnp.asarray(update_interval, own.count.dtype) == 0
+        nu, estimator = either(is_due, old, refreshed, lambda: (own.nu, old))
+        own = own._replace(nu=nu, hessian_fn_state=estimator)
+        return tx.update(updates, type(state)([own, *others]), params)
+
+    return GradientTransformationExtraArgs(tx.init, update)
