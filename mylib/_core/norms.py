@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import dtypes
-from mylib._core.moments import abs_square, square_of_scaled
+from mylib._core.moments import abs_square
 
 _Scaled: TypeAlias = tuple[jax.Array, jax.Array]
 _Result = TypeVar("_Result")
@@ -91,14 +91,14 @@ def _on_accelerator(leaves: list[jax.Array]) -> _Scaled:
 
 @jax.jit
 def _by_second_pass(leaf: jax.Array, total: jax.Array) -> _Scaled:
-    scale = jax.lax.optimization_barrier(_best_scale(total))  # A constant leaf makes it constant.
-    return _root(_sum_of_squares(leaf * scale.astype(leaf.dtype)), scale)
+    scale = _best_scale(total)
+    return _root(_sum_of_scaled_squares(leaf, scale), scale)
 
 
 @jax.jit
 def _in_one_pass(leaf: jax.Array) -> _Scaled:
     total, factor = _sum_of_squares(leaf), _factor(leaf)
-    shrunk, grown = (jnp.sum(square_of_scaled(leaf, scale)) for scale in (1 / factor, factor))
+    shrunk, grown = (_sum_of_scaled_squares(leaf, scale) for scale in (1 / factor, factor))
     scale = _best_scale(total)
     return _root(jnp.where(scale < 1, shrunk, jnp.where(scale > 1, grown, total)), scale)
 
@@ -115,6 +115,14 @@ def _combine(parts: list[_Scaled]) -> _Scaled:
 @jax.jit
 def _sum_of_squares(leaf: jax.Array) -> jax.Array:
     return jnp.sum(abs_square(leaf))
+
+
+def _sum_of_scaled_squares(leaf: jax.Array, scale: jax.Array | float) -> jax.Array:
+    if jnp.iscomplexobj(leaf):
+        return _sum_of_scaled_squares(leaf.real, scale) + _sum_of_scaled_squares(leaf.imag, scale)
+    # If either factor is a constant, XLA squares each on its own, unless the two copies differ.
+    scaled = leaf * scale
+    return jnp.sum(scaled * jnp.minimum(scaled, jnp.finfo(leaf.dtype).max))
 
 
 def _factor(x: jax.Array) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
@@ -312,12 +313,19 @@ def _beside(
     leaves: list[Any] = [None] * structure.num_leaves
     if tree is not None:
         leaves = paths.align(structure, tree, names=("updates", name))
-    for i in active:
+    for i, grad in zip(active, grads, strict=True):
         if leaves[i] is None:
             missing = "params is None" if tree is None else f"{paths.place(structure, i)} is None"
+            call = "params" if name == "params" else f"params, {name}=..."
             raise ValueError(
                 f"{plan.name} needs {'the parameters' if name == 'params' else name}, but "
-                f"{missing}. Call update(grads, state, params)."
+                f"{missing}. Call update(grads, state, {call})."
+            )
+        if jnp.shape(leaves[i]) != grad.shape:
+            raise ValueError(
+                f"{plan.name}: {name} has shape {jnp.shape(leaves[i])} at "
+                f"{paths.place(structure, i)}, but the gradient has shape {grad.shape}. "
+                "Pass matching trees."
             )
     return [dtypes.cast(leaves[i], grad.dtype) for i, grad in zip(active, grads, strict=True)]
 

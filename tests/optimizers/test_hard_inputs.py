@@ -121,3 +121,9 @@ def test_the_step_count_stops_short_of_wrapping():
     updates, state = tx.update(1.0, state)
     assert state.count == 2**31 - 1
     assert_allclose(updates, 0.1 / 0.001**0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1e30])
+def test_the_norm_of_a_constant_survives_the_compiler(size):
+    length = jax.jit(lambda: mylib.tree.norm([jnp.full(4, size)]))()
+    np.testing.assert_allclose(length, 2 * size, 1e-6)

@@ -1,5 +1,7 @@
 """What the engine does for every transformation, beyond the contract."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mylib
+from mylib import _engine
 from tests.support import assert_close, random_tree, train, types, updates_for
 
 
@@ -153,3 +156,64 @@ def test_apply_updates_rounds_once():
     moved = mylib.apply_updates(jnp.ones(2, jnp.bfloat16), jnp.float32(2**-8 + 2**-18))
     assert moved.dtype == jnp.bfloat16
     assert (moved == 1 + 2**-7).all()
+
+
+class Ledger(NamedTuple):
+    steps: jax.Array
+    total: jax.Array
+    extremes: mylib.Updates
+    start: mylib.Params
+    level: mylib.Updates
+
+
+def _ledger(grads, state, params, others, *, value):
+    extremes = [[jnp.maximum(e[0], g.max())] for e, g in zip(state.extremes, grads, strict=True)]
+    updates = [
+        other + level + (param - start)
+        for other, level, param, start in zip(others, state.level, params, state.start, strict=True)
+    ]
+    return updates, dict(total=state.total + value * state.steps, extremes=extremes)
+
+
+LEDGER = _engine.treewise(
+    _ledger,
+    Ledger,
+    dict(
+        steps=_engine.counter(),
+        total=_engine.shared(0.5, shape=(2,)),
+        extremes=_engine.derived(lambda p: [p.min()]),
+        start=_engine.copy_of_params(),
+        level=_engine.filled(10.0, jnp.bfloat16),
+    ),
+    needs_params=True,
+    extra_numbers=("value",),
+    extra_trees=("other",),
+)
+
+
+def test_a_rule_gets_every_kind_of_state_and_of_extra_argument():
+    params = {"w": jnp.array([1, 2], jnp.float16), "n": jnp.array(3), "idle": jnp.ones(1)}
+    grads = {"w": jnp.array([7.0, 5.0]), "n": jnp.array(0), "idle": None}
+    first = state = LEDGER.init(params)
+    for _ in range(2):
+        moved = params | {"w": params["w"] + 1}
+        updates, state = LEDGER.update(grads, state, moved, value=3, other=grads, unused="")
+    assert types(state) == types(first)
+    assert updates["w"].tolist() == [18, 16]
+    assert (state.steps, state.total.tolist()) == (2, [9.5, 9.5])
+    assert state.extremes == {"w": [7], "n": None, "idle": [1]}
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (dict(value=1.0), "needs the extra argument other"),
+        (dict(value=1.0, other={"v": jnp.ones(2)}), "only other has 'v'"),
+        (dict(value=1.0, other={"w": None}), "needs other, but 'w' is None"),
+        (dict(value=1.0, other={"w": jnp.ones((2, 1))}), r"other has shape \(2, 1\) at 'w'"),
+    ],
+)
+def test_bad_extra_arguments_are_refused(extra, message):
+    params = {"w": jnp.ones(2)}
+    with pytest.raises(ValueError, match=message):
+        LEDGER.update(params, LEDGER.init(params), params, **extra)
