@@ -102,3 +102,56 @@ def test_arguments_may_be_traced():
 def test_bad_arguments(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_piecewise_schedules_hit_their_knots_however_far_apart_the_values():
+    scales = {20: 1e-9, 10: 1e9}
+    stairs = mylib.piecewise_constant_schedule(1e-9, scales)
+    np.testing.assert_allclose(stairs(np.array([9, 10, 19, 20])), [1e-9, 1, 1, 1e-9], 1e-6)
+    for kind, quarter in (("linear", 0.25), ("cosine", (1 - np.cos(np.pi / 4)) / 2)):
+        glide = mylib.piecewise_interpolate_schedule(kind, 1e-9, scales)
+        expected = [1e-9, 1e-9, quarter, 1, 1e-9, 1e-9]
+        np.testing.assert_allclose(glide(np.array([-1, 0, 2.5, 10, 20, 99])), expected, 1e-6)
+        assert mylib.piecewise_interpolate_schedule(kind, 2.0)(5) == 2
+    assert mylib.piecewise_constant_schedule(2.0)(5) == 2
+
+
+def test_piecewise_schedules_take_traced_values_and_huge_boundaries():
+    def at_five(start):
+        return mylib.piecewise_interpolate_schedule("linear", start, {10: 3.0, 2**40: 0.0})(5)
+
+    assert jax.grad(at_five)(1.0) == 2
+    assert mylib.piecewise_constant_schedule(1.0, {2**32: 0.5})(5) == 1
+
+
+def test_one_cycle_phases_may_be_empty():
+    def values(schedule):
+        return schedule(np.arange(5))
+
+    linear = mylib.linear_onecycle_schedule(4, 1.0, 0.5, 1.0, 10.0, 10.0)
+    np.testing.assert_allclose(values(linear), [0.1, 0.55, 1, 0.55, 0.01], 1e-6)
+    linear = mylib.linear_onecycle_schedule(4, 1.0, 0.5, 0.5, 10.0, 10.0)
+    np.testing.assert_allclose(values(linear), [0.1, 0.55, 0.1, 0.055, 0.01], 1e-6)
+    cosine = mylib.cosine_onecycle_schedule(2, 1.0, 0.0, 10.0, 10.0)
+    np.testing.assert_allclose(values(cosine), [1, 0.505, 0.01, 0.01, 0.01], 1e-6)
+
+
+def test_a_peak_of_zero_still_leads_to_the_end_value():
+    assert mylib.warmup_cosine_decay_schedule(0.2, 0.0, 10, 100, -3.0)(100) == -3
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: mylib.piecewise_constant_schedule(1.0, {5: -0.1}), "scale at step 5"),
+        (lambda: mylib.piecewise_constant_schedule(1.0, [5]), "dict from step to scale"),
+        (lambda: mylib.piecewise_interpolate_schedule("cubic", 1.0), "interpolate_type"),
+        (lambda: mylib.linear_onecycle_schedule(10, 1.0, 0.9, 0.5), "pct_final"),
+        (lambda: mylib.cosine_onecycle_schedule(10, 1.0, 30), "pct_start"),
+        (lambda: mylib.cosine_onecycle_schedule(0, 1.0), "transition_steps"),
+        (lambda: mylib.sgdr_schedule([]), "empty"),
+    ],
+)
+def test_bad_pieces_are_refused(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

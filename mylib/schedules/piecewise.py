@@ -65,7 +65,7 @@ def linear_onecycle_schedule(
       div_factor: The peak over the first value.
       final_div_factor: The first value over the last.
     """
-    first, last = _ends(transition_steps, peak_value, div_factor, final_div_factor)
+    first, last = _ends("linear", transition_steps, peak_value, div_factor, final_div_factor)
     checks.fraction(pct_start=pct_start, pct_final=pct_final)
     if pct_final < pct_start:
         raise ValueError(f"pct_final must be at least pct_start={pct_start}, not {pct_final}.")
@@ -84,14 +84,17 @@ def cosine_onecycle_schedule(
 
     The arguments are those of `linear_onecycle_schedule`.
     """
-    first, last = _ends(transition_steps, peak_value, div_factor, final_div_factor)
+    first, last = _ends("cosine", transition_steps, peak_value, div_factor, final_div_factor)
     checks.fraction(pct_start=pct_start)
     boundaries = [int(part * transition_steps) for part in (pct_start, 1)]
     return _through(boundaries, [first, peak_value, last], cosine=True)
 
 
-def _ends(length: int, peak: Scalar, rise: Scalar, fall: Scalar) -> tuple[Scalar, Scalar]:
-    checks.positive(transition_steps=length, div_factor=rise, final_div_factor=fall)
+def _ends(
+    shape: str, length: int, peak: Scalar, rise: Scalar, fall: Scalar
+) -> tuple[Scalar, Scalar]:
+    checks.positive(**{f"transition_steps of a {shape} onecycle schedule": length})
+    checks.positive(div_factor=rise, final_div_factor=fall)
     checks.finite(transition_steps=length, peak_value=peak)
     return peak / rise, peak / rise / fall
 
