@@ -63,3 +63,75 @@ def test_creation_and_size():
     assert (ones["w"].dtype, ones["w"].tolist(), ones["f"]) == (jnp.bfloat16, [1, 1, 1], print)
     assert mylib.tree.zeros_like(tree)["w"].tolist() == [0, 0, 0]
     assert mylib.tree.cast(tree, int)["w"].tolist() == [2, 2, 2]
+
+
+def test_half_precision_is_rounded_once():
+    half = jnp.full(300, 300, jnp.float16)
+    assert mylib.tree.sum([half, half]) == 180_000
+    assert_allclose(mylib.tree.scale(1e-8, half), 3e-6, rtol=1e-2)
+    for update in (mylib.update_moment, mylib.update_moment_per_elem_norm):
+        moment = update(half, 0 * half, 0.999, 2)
+        assert (moment.dtype, moment[0]) == (jnp.float16, 90)
+
+
+def test_moments():
+    assert_allclose(mylib.bias_correction(1.0, 0.99999, 1), 1e5, rtol=1e-6)
+    new = mylib.update_moment_per_elem_norm([-2.0, 2j, None], [1.0, 1.0, 1.0], 0.5, 3)
+    assert new == [4.5, 4.5, None]
+    jitted = jax.jit(lambda x: mylib.update_moment_per_elem_norm(x, 0.0, 0.999, 2))
+    assert_allclose(jitted(1e20), 1e37, rtol=1e-6)
+
+
+def test_extremes_keep_nan_and_skip_empty_leaves():
+    large = jnp.zeros(8192).at[77].set(jnp.nan)
+    for reduce in (mylib.tree.max, mylib.tree.min, lambda x: mylib.tree.norm(x, "inf")):
+        assert np.isnan(reduce([large, 1.0]))
+    assert mylib.tree.max([jnp.ones(0), -2]) == -2
+    assert mylib.tree.min({}) == np.inf
+
+
+def test_normal_draws_in_bfloat16_have_tails():
+    draws = precise(mylib.tree.random_like(jax.random.key(0), jnp.ones(10**5, jnp.bfloat16)))
+    assert draws.max() > 3.5
+
+
+def test_the_dtype_of_a_mixed_tree():
+    tree = {"a": jnp.ones(1, jnp.bfloat16), "b": jnp.ones(1, jnp.float16)}
+    assert mylib.tree.dtype(tree, "promote") == mylib.tree.dtype([tree, 1.0], "highest")
+    for handler in (None, "lowest"):
+        with pytest.raises(ValueError, match="float16 at 'b'"):
+            mylib.tree.dtype(tree, handler)
+
+
+def test_getting_and_setting_in_a_state():
+    state = mylib.chain(mylib.scale_by_adam(), mylib.add_noise(1.0, 1.0)).init(random_tree())
+
+    def in_adam(path, value):
+        return path[-1] == mylib.tree_utils.NamedTupleKey("ScaleByAdamState", "count")
+
+    state = mylib.tree.set(state, in_adam, count=5)
+    assert [count for _, count in mylib.tree.get_all_with_path(state, "count")] == [5, 0]
+    assert mylib.tree.get(state, "ScaleByAdamState").count == 5
+    assert mylib.tree.get(state, "absent", 3) == 3
+    with pytest.raises(KeyError, match=r"AddNoiseState\.count"):
+        mylib.tree.get(state, "count")
+    with pytest.raises(KeyError, match="absent"):
+        mylib.tree.set(state, absent=1)
+
+
+def test_mapping_over_the_parameters_of_a_masked_state():
+    tx = mylib.masked(mylib.scale_by_adam(), {"w": True, "b": False})
+    state = mylib.tree_map_params(tx, jnp.shape, tx.init(random_tree()), transform_non_params=int)
+    shapes = {"w": (4, 3), "b": mylib.MaskedNode()}
+    assert state.inner_state == (0, shapes, shapes)
+
+
+def test_setting_reaches_nested_matches():
+    assert mylib.tree.set({"count": 0, "inner": {"count": 0}}, count=7)["inner"]["count"] == 7
+
+
+@pytest.mark.parametrize("size", [0, 1e-25, 1e25])
+def test_the_norm_of_a_constant(size):
+    leaf = np.float32([3, 4]) * np.float32(size)
+    norms = jax.jit(lambda: (mylib.tree.norm(leaf), mylib.safe_norm(leaf, 0.0)))()
+    assert_allclose(norms, 5 * size, rtol=1e-6)

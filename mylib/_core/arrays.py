@@ -62,6 +62,13 @@ def nonzero(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 1, x)
 
 
+def reciprocal(x: jax.Array) -> jax.Array:
+    """`1 / nonzero(x)`. The derivative of a plain division would square `x`, out of range."""
+    x = nonzero(x)
+    fixed = jax.lax.stop_gradient(x)
+    return (1 / fixed) / (1 + (x - fixed) / fixed)
+
+
 def like(original: Any, value: jax.Array) -> jax.Array:
     """A result in the dtype of the input that it came from, unless that would change its kind."""
     is_same_kind = jnp.iscomplexobj(original) == jnp.iscomplexobj(value)

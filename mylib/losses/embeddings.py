@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import checks
-from mylib._core.arrays import compiled, floats, nonzero
+from mylib._core.arrays import compiled, floats, nonzero, reciprocal
 from mylib._core.lengths import length
 from mylib._core.types import Scalar
 from mylib.linalg import logsumexp_as, reduce_max
@@ -18,7 +18,7 @@ from mylib.losses.binary import sigmoid_binary_cross_entropy
 
 
 def _direction(x: jax.Array, axes: Axes, least: Scalar = 0.0) -> jax.Array:
-    return x / nonzero(jnp.maximum(length(x, axes), least))
+    return x * reciprocal(jnp.maximum(length(x, axes), least))
 
 
 @compiled("axis", epsilon=checks.non_negative)

@@ -72,7 +72,8 @@ def accumulate(
         return jax.tree.map(lambda a, old, new: a.update(old, new, i), parts, carry, result_of(i))
 
     start = jax.tree.map(lambda a, like: a.init(like), parts, shapes)
-    return jax.tree.map(lambda a, x: a.finalize(x), parts, jax.lax.fori_loop(0, real, step, start))
+    last = jax.lax.fori_loop(0, real, step, start) if count else start
+    return jax.tree.map(lambda a, x: a.finalize(x), parts, last)
 
 
 def _checked(kind: Any) -> AccumulationType | Accumulator:

@@ -38,6 +38,12 @@ def _split(x: Any, microbatch_size: int, axis: int) -> jax.Array:
     return x.reshape(*x.shape[:axis], microbatch_size, count, *x.shape[axis + 1 :])
 
 
+def _take(table: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    if table.shape[axis] == 0:  # An empty batch still needs the shapes of a result.
+        return jnp.zeros(table.shape[:axis] + table.shape[axis + 1 :], table.dtype)
+    return jax.lax.dynamic_index_in_dim(table, index, axis, keepdims=False)
+
+
 def reshape_batch_axis(tree: Tree, microbatch_size: int, axis: int = 0) -> Tree:
     """The tree with each array's batch axis as two, of sizes `(microbatches, microbatch_size)`.
 
@@ -90,6 +96,7 @@ def microbatch(
         raise ValueError(f"in_axes must have an axis for each of {batched}, but it is {in_axes}.")
 
     @functools.wraps(fun)
+    @jax.named_scope(f"microbatch_size_{microbatch_size}")
     def in_parts(*args: Any, **kwargs: Any) -> Tree:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         places = [_place(fun, name, len(args), given) for name in batched]
@@ -105,7 +112,7 @@ def microbatch(
         tables = [(_split(x, microbatch_size, axis), axis + 1) for x, axis in pairs]
 
         def result_of(i: jax.Array) -> Tree:
-            parts = (jax.lax.dynamic_index_in_dim(x, i, axis, False) for x, axis in tables)
+            parts = (_take(x, i, axis) for x, axis in tables)
             now = given | dict(zip(places, jax.tree.unflatten(structure, parts), strict=True))
             return fun(*(now[n] for n in range(len(args))), **{name: now[name] for name in kwargs})
 
@@ -139,11 +146,11 @@ def micro_vmap(
         return jax.tree.map(lambda x: jnp.moveaxis(x, 0, out_axes), part)
 
     @functools.wraps(fun)
+    @jax.named_scope(f"micro_vmap_size_{microbatch_size}")
     def mapped(*args: Any, **kwargs: Any) -> Tree:
         outer = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         if isinstance(outer, tuple) and len(outer) > len(args):
-            bound = inspect.signature(fun).bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
+            args, kwargs = _by_position(fun, args, kwargs)
         leaves, structure = paths.flatten((args, kwargs))
         every_axis = jax.tree.broadcast((outer, 0), (args, kwargs), is_leaf=paths.is_none)
         axes = {
@@ -202,7 +209,9 @@ def micro_grad(
     """
     value_and_grad = jax.value_and_grad(fun, argnums, has_aux)
 
+    @jax.named_scope(f"micro_grad_size_{microbatch_size}")
     def gradients(*args: Any, **kwargs: Any) -> tuple[Tree, Aux]:
+        args, kwargs = _by_position(fun, args, kwargs)
         given: dict[Any, Any] = dict(enumerate(args))
         places = [_place(fun, n, len(args), given) for n in _several(batch_argnums)]
 
@@ -226,6 +235,14 @@ def micro_grad(
 
 def _several(value: Any) -> tuple:
     return (value,) if isinstance(value, int | str) else tuple(value)
+
+
+def _by_position(fun: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    """The same call, with as many of its arguments as possible passed by position."""
+    if not kwargs:
+        return args, kwargs
+    bound = inspect.signature(fun).bind(*args, **kwargs)
+    return bound.args, bound.kwargs
 
 
 def _place(fun: Callable[..., Any], name: int | str, positional: int, given: dict) -> int | str:

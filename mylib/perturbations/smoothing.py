@@ -84,8 +84,9 @@ def make_perturbed_fun(
       use_baseline: Whether to lower the variance of derivatives by subtracting `fun(x)`.
 
     >>> smooth = mylib.perturbations.make_perturbed_fun(lambda x: x > 0, sigma=1.0)
-    >>> jax.grad(smooth, 1)(jax.random.key(0), 0.0) > 0
-    Array(True, dtype=bool)
+    >>> slope = jax.jit(jax.grad(smooth, 1))(jax.random.key(0), 0.0)
+    >>> round(slope.item(), 1)
+    0.4
     """
     checks.positive_integer(num_samples=num_samples)
     checks.positive(sigma=sigma)
@@ -110,7 +111,7 @@ def make_perturbed_fun(
 
         def average(samples: jax.Array, baseline: Any = 0.0) -> jax.Array:
             values = dtypes.widen(samples)
-            spread = values - jnp.asarray(baseline, values.dtype)[None]
+            spread = values - jnp.full_like(values, baseline)
             weights = growth.astype(values.dtype).reshape(-1, *[1] * (values.ndim - 1))
             return like(samples, jnp.mean(values + weights * spread, 0))
 

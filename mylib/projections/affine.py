@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import dtypes, norms, paths
-from mylib._core.arrays import nonzero
+from mylib._core.arrays import reciprocal
 from mylib._core.types import Scalar, Tree
 from mylib.projections._vector import Leaves, project
 from mylib.tree import vdot
@@ -15,7 +15,7 @@ from mylib.tree import vdot
 def _unit(a: Leaves, b: Scalar = 0.0) -> tuple[Leaves, jax.Array]:
     """`a` and `b` over the norm of `a`, so that nothing has to be squared."""
     norm, shrink = norms.scaled_norm(a)
-    factor = 1 / nonzero(norm)
+    factor = reciprocal(norm)
     return [(dtypes.widen(leaf) * shrink) * factor for leaf in a], (b * shrink) * factor
 
 

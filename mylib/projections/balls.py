@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, norms, simplex
-from mylib._core.arrays import floats, nonzero
+from mylib._core.arrays import floats, reciprocal
 from mylib._core.types import Scalar, Tree
 from mylib.projections._vector import Leaves, project
 
@@ -32,13 +32,13 @@ def _l1_ball(leaves: Leaves, scale: jax.Array) -> Leaves:
 def _l2_sphere(leaves: Leaves, scale: jax.Array) -> Leaves:
     norm, shrink = norms.scaled_norm(leaves)
     even = jnp.where(norm == 0, scale / sum(leaf.size for leaf in leaves) ** 0.5, 0)
-    return [(x * shrink) * (scale / nonzero(norm)) + even for x in leaves]
+    return [(x * shrink) * (scale * reciprocal(norm)) + even for x in leaves]
 
 
 def _l2_ball(leaves: Leaves, scale: jax.Array) -> Leaves:
     norm, shrink = norms.scaled_norm(leaves)
     is_inside = norm <= scale * shrink
-    factor = jnp.where(is_inside, 1, scale) / jnp.where(is_inside, 1, norm)
+    factor = jnp.where(is_inside, 1, scale) * reciprocal(jnp.where(is_inside, 1, norm))
     return [(x * jnp.where(is_inside, 1, shrink)) * factor for x in leaves]
 
 
