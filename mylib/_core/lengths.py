@@ -24,7 +24,9 @@ def _length(x: jax.Array, axes: tuple[int, ...], p: float | None, offset: float)
         peak = jnp.maximum(jnp.max(jnp.abs(x), axes, keepdims=True, initial=0), floor)
         peak = jnp.clip(peak, limits.tiny, 1 / limits.tiny)
         rest = (floor / peak) ** (2 if p is None else p)
-        return peak * root(total(x / peak.astype(x.dtype)) + rest)
+        # If either were a constant, XLA would square it before dividing.
+        entries, unit = jax.lax.optimization_barrier((x, peak.astype(x.dtype)))
+        return peak * root(total(entries / unit) + rest)
 
     def rescaled_on_demand() -> jax.Array:
         plain = total(x) + offset

@@ -12,7 +12,6 @@ from mylib._core import dtypes
 from mylib._core.arrays import compiled
 from mylib._core.lengths import length
 from mylib._core.types import Scalar, Tree
-from mylib._engine.slots import advance_count
 from mylib.linalg import reduce_max
 
 
@@ -25,7 +24,8 @@ def safe_increment(count: ArrayLike) -> jax.Array:
     count = jnp.asarray(count)
     if not any(jnp.issubdtype(count.dtype, kind) for kind in (jnp.integer, jnp.floating)):
         raise ValueError(f"count must be an integer or a real number, but it is {count.dtype}.")
-    return advance_count(dtypes.cast(count, count.dtype))
+    count = dtypes.cast(count, count.dtype)
+    return jnp.maximum(count, count + 1)  # An integer that wraps around gets smaller.
 
 
 @compiled("ord", "axis", "keepdims")
