@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import mylib
-from mylib._engine import staging
 from tests.support import assert_close, random_tree, train, types, updates_for
 
 inject = mylib.inject_hyperparams
@@ -36,16 +35,24 @@ def test_every_optimizer_takes_its_numbers_traced(name):
     assert types(before) == types(after)
 
 
-def test_a_new_value_takes_effect_and_compiles_nothing():
+def test_a_new_value_takes_effect_and_compiles_nothing(caplog):
     tx, grad = inject(mylib.adam)(1, b1=0), jnp.ones(2)
-    _, state = tx.update(grad, tx.init(grad))
-    compiled, first = staging._run._cache_size(), types(state)
-    for value in (0.5, 2, np.float64(3), jnp.asarray(4.0)):
-        state.hyperparams["learning_rate"] = value
-        update, state = tx.update(grad, state)
-        assert_close(update, np.full(2, -float(value)))
-        assert types(state) == first
-    assert staging._run._cache_size() == compiled
+    first = tx.init(grad)
+
+    def check(value):
+        state = first._replace(hyperparams=first.hyperparams | {"learning_rate": value})
+        for update in (tx.update, jitted):
+            result, new_state = update(grad, state)
+            assert_close(result, np.full(2, -float(value)))
+            assert types(new_state) == types(first)
+
+    jitted, later = jax.jit(tx.update), [jnp.float32(3), 0.25, 7]
+    for value in (jnp.float32(1), 0.5, 2):  # To `jit`, each is of another type.
+        check(value)
+    with jax.log_compiles():
+        for value in later:
+            check(value)
+    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])

@@ -8,44 +8,59 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core.moments import abs_square
+from mylib._core.types import Scalar
 
 Axes: TypeAlias = tuple[int, ...]
-
-# Up to this many entries, a second pass costs less than the branch that would avoid it.
-_SMALL = 2**8
+# Arrays in float32 or better, each with the axes to sum over, which leave them all with one shape.
+Group: TypeAlias = Sequence[tuple[jax.Array, Axes]]
 
 
 def scaled_slice_norms(
-    leaves: Sequence[jax.Array], axes: Sequence[Axes]
-) -> tuple[jax.Array, jax.Array]:
-    """Returns `norm * scale` and `scale`, a power of two that is 1 unless the norm is huge.
+    groups: Sequence[Group], negligible: Scalar = 0.0
+) -> list[tuple[jax.Array, jax.Array]]:
+    """For each group, `norm * scale` and `scale`, a power of two that is 1 unless the norm is huge.
 
-    Each leaf, in float32 or better, is reduced over its own `axes`, which must leave them all with
-    one shape. The derivative at 0 is 0.
+    Norms below `negligible` may lose their digits, which saves a second pass where a slice is all
+    zeros. The derivative at 0 is 0.
     """
+    if not groups:
+        return []
+    totals = [_squares(group) for group in groups]
+    scales = [_best_scale(total, negligible) for total in totals]
 
-    def squares(parts: Sequence[jax.Array]) -> jax.Array:
-        sums = [jnp.sum(abs_square(x), over) for x, over in zip(parts, axes, strict=True)]
-        return functools.reduce(jnp.add, sums)
+    def second_pass() -> list[jax.Array]:
+        hidden = jax.lax.optimization_barrier(scales)  # XLA would square a constant on its own.
+        return [
+            _squares(
+                [(x * jnp.expand_dims(scale, axes).astype(x.dtype), axes) for x, axes in group]
+            )
+            for group, scale in zip(groups, hidden, strict=True)
+        ]
 
-    total = squares(leaves)
+    def if_needed() -> list[jax.Array]:
+        # One kernel tests them all, unless joining them would gather them from a mesh.
+        flags = [s != 1 if jax.typeof(s).sharding.mesh.empty else (s != 1).any() for s in scales]
+        is_needed = jnp.concatenate([flag.ravel() for flag in flags]).any()
+        return jax.lax.cond(is_needed, second_pass, lambda: totals)
+
+    # On an accelerator, a branch would wait for the host.
+    exact = jax.lax.platform_dependent(cpu=if_needed, default=second_pass)
+    return list(map(_root, exact, scales))
+
+
+def _squares(group: Group) -> jax.Array:
+    return functools.reduce(jnp.add, [jnp.sum(abs_square(x), axes) for x, axes in group])
+
+
+@functools.partial(jax.jit, inline=True)
+def _best_scale(total: jax.Array, negligible: Scalar) -> jax.Array:
     exponent = jnp.finfo(total.dtype).maxexp
-    factor, one = 2.0 ** int(0.7 * exponent), jnp.ones_like(total)
-    is_tiny = total < 2.0 ** int(-0.55 * exponent)
-    scale = jnp.where(jnp.isinf(total), 1 / factor, jnp.where(is_tiny, factor, one))
+    factor, tiny = 2.0 ** int(0.7 * exponent), 2.0 ** int(-0.55 * exponent)
+    is_tiny = (total < tiny) & (negligible < tiny**0.5)
+    return jnp.where(jnp.isinf(total), 1 / factor, jnp.where(is_tiny, factor, jnp.ones_like(total)))
 
-    def second_pass() -> jax.Array:
-        hidden = jax.lax.optimization_barrier(scale)  # XLA would square a constant on its own.
-        pairs = zip(leaves, axes, strict=True)
-        return squares([x * jnp.expand_dims(hidden, over).astype(x.dtype) for x, over in pairs])
 
-    def if_needed() -> jax.Array:
-        return jax.lax.cond(jnp.all(scale == 1), lambda: total, second_pass)
-
-    if sum(x.size for x in leaves) <= _SMALL:
-        total = second_pass()
-    else:
-        # On an accelerator, a branch would wait for the host.
-        total = jax.lax.platform_dependent(cpu=if_needed, default=second_pass)
+@functools.partial(jax.jit, inline=True)
+def _root(total: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
     return root / jnp.maximum(scale, 1), jnp.minimum(scale, 1)

@@ -82,8 +82,9 @@ def inject_hyperparams(
 ) -> Callable[..., GradientTransformationExtraArgs]:
     """Makes a factory such as `adam` keep its numbers in `state.hyperparams`.
 
-    A value written there holds from the next step on, and compiles nothing. Any of those numbers
-    may also be given as a schedule or a `StatefulSchedule`, which then sets it at each step.
+    A value written there holds from the next step on, and compiles nothing, except that `jit` takes
+    the first Python number for a new type. Any of those numbers may also be given as a schedule or
+    a `StatefulSchedule`, which then sets it at each step.
 
     The other arguments reach the factory as they are: flags, strings, dtypes, keys, trees, masks,
     labels, functions that are not schedules, and integers that the factory declares as such, by an

@@ -12,9 +12,8 @@ from mylib._engine import derived, leafwise
 def _keep_params_nonnegative(
     grad: jax.Array, state: EmptyState, param: jax.Array
 ) -> tuple[jax.Array, dict]:
-    floor = -param.real
-    at_floor = jax.lax.complex(floor, grad.imag) if jnp.iscomplexobj(grad) else floor
-    return jnp.where(grad.real < floor, at_floor, grad), {}
+    bounded = jnp.maximum(grad.real, -param.real)
+    return jax.lax.complex(bounded, grad.imag) if jnp.iscomplexobj(grad) else bounded, {}
 
 
 def keep_params_nonnegative() -> GradientTransformationExtraArgs:

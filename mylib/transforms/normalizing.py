@@ -62,9 +62,18 @@ def normalize_by_update_norm(
 def _centralize(grad: jax.Array, state: EmptyState, param: None) -> tuple[jax.Array, dict]:
     if grad.ndim < 2 or grad.size == 0:
         return grad, {}
-    # Dividing first keeps the sum from overflowing.
-    shares = grad * (grad.shape[0] / grad.size)
-    return grad - jnp.sum(shares, tuple(range(1, grad.ndim)), keepdims=True), {}
+    axes = tuple(range(1, grad.ndim))
+
+    def mean_of_shares() -> jax.Array:
+        return jnp.sum(grad * (grad.shape[0] / grad.size), axes, keepdims=True)
+
+    def plain_unless_it_overflows() -> jax.Array:
+        mean = jnp.mean(grad, axes, keepdims=True)
+        return jax.lax.cond(jnp.isfinite(mean).all(), lambda: mean, mean_of_shares)
+
+    return grad - jax.lax.platform_dependent(
+        cpu=plain_unless_it_overflows, default=mean_of_shares
+    ), {}
 
 
 def centralize() -> GradientTransformationExtraArgs:

@@ -1,5 +1,6 @@
 """Clipping each example's gradient before the sum over the batch, as differential privacy needs."""
 
+import collections
 import functools
 import math
 
@@ -29,7 +30,7 @@ def per_example_global_norm_clip(grads: Tree, l2_norm_clip: Scalar) -> tuple[Tre
     """
     checks.non_negative(l2_norm_clip=l2_norm_clip)
     leaves, structure = _batched("per_example_global_norm_clip", grads)
-    sums, clipped = _clipped_sums(leaves, l2_norm_clip)
+    sums, clipped = _clip_together(leaves, l2_norm_clip)
     return structure.unflatten(sums), clipped
 
 
@@ -51,7 +52,7 @@ def per_example_layer_norm_clip(
     """
     checks.non_negative(global_l2_norm_clip=global_l2_norm_clip)
     leaves, structure = _batched("per_example_layer_norm_clip", grads)
-    sums, clipped = _clipped_sums_by_leaf(leaves, global_l2_norm_clip, bool(uniform))
+    sums, clipped = _clip_apart(leaves, global_l2_norm_clip, bool(uniform))
     return structure.unflatten(sums), structure.unflatten(clipped)
 
 
@@ -68,29 +69,47 @@ def _batched(owner: str, grads: Tree) -> tuple[list[jax.Array], jax.tree_util.Py
 
 
 @functools.partial(jax.jit, inline=True)
-def _clipped_sums(leaves: list[jax.Array], limit: Scalar) -> tuple[list[jax.Array], jax.Array]:
-    wide = {i: dtypes.widen(x) for i, x in enumerate(leaves) if dtypes.is_numeric(x)}
-    sums = [jnp.zeros(x.shape[1:], jnp.int32) for x in leaves]  # What a `float0` leaf gets.
-    if not wide:
-        return sums, jnp.zeros((), jnp.int32)
-    with jax.numpy_dtype_promotion("standard"):
-        axes = {i: tuple(range(1, x.ndim)) for i, x in wide.items()}
-        scaled, scale = scaled_slice_norms(list(wide.values()), list(axes.values()))
-        factors = shrinking_factors(scaled, scale, limit)
-        for i, x in wide.items():
-            first, second = (jnp.expand_dims(f, axes[i]).astype(x.real.dtype) for f in factors)
-            total = jnp.sum(x * first * second, 0)
-            sums[i] = total.astype(leaves[i].dtype) if dtypes.is_inexact(leaves[i]) else total
-        return sums, jnp.sum(scaled > limit * scale, dtype=jnp.int32)
+def _clip_together(leaves: list[jax.Array], limit: Scalar) -> tuple[list[jax.Array], jax.Array]:
+    sums, counts = _clipped_sums(leaves, [0] * len(leaves), [limit])
+    return sums, counts[0]
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
-def _clipped_sums_by_leaf(
+def _clip_apart(
     leaves: list[jax.Array], limit: Scalar, uniform: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     shares = [dtypes.is_numeric(x) * (1 if uniform else math.prod(x.shape[1:])) for x in leaves]
-    results = [
-        _clipped_sums([leaf], limit * math.sqrt(share / (sum(shares) or 1)))
-        for leaf, share in zip(leaves, shares, strict=True)
-    ]
-    return [sums[0] for sums, _ in results], [clipped for _, clipped in results]
+    total = sum(shares) or 1
+    limits = [limit * math.sqrt(max(share, 1) / total) for share in shares]
+    return _clipped_sums(leaves, list(range(len(leaves))), limits)
+
+
+def _clipped_sums(
+    leaves: list[jax.Array], owners: list[int], limits: list[Scalar]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Each leaf's sum, and each limit's count. `owners` says which limit each leaf falls under."""
+    wide = {i: dtypes.widen(x) for i, x in enumerate(leaves) if dtypes.is_numeric(x)}
+    groups = collections.defaultdict(list)
+    for i, x in wide.items():
+        groups[owners[i]].append((x, tuple(range(1, x.ndim))))
+    sums = [jnp.zeros(x.shape[1:], jnp.int32) for x in leaves]  # What a `float0` leaf gets.
+    counts, weights = [jnp.zeros((), jnp.int32) for _ in limits], {}
+    with jax.numpy_dtype_promotion("standard"):
+        least = jnp.array([limits[owner] for owner in groups], float).min(initial=jnp.inf)
+        # Under a small limit, the weight of a huge example would underflow without this.
+        boost = jax.lax.optimization_barrier(jnp.where(least < 2.0**20, 2.0**60, 1.0))
+        norms = scaled_slice_norms(list(groups.values()), least)
+        for owner, (scaled, scale) in zip(groups, norms, strict=True):
+            first, second = shrinking_factors(scaled, scale, limits[owner])
+            weights[owner] = (first * boost) * second
+            counts[owner] = jnp.sum(scaled > limits[owner] * scale, dtype=jnp.int32)
+        for i, x in wide.items():
+            total = _weighted_sum(weights[owners[i]].astype(x.dtype), x) / boost
+            sums[i] = total.astype(leaves[i].dtype if dtypes.is_inexact(leaves[i]) else x.dtype)
+    return sums, counts
+
+
+def _weighted_sum(weights: jax.Array, x: jax.Array) -> jax.Array:
+    if jax.typeof(x).sharding.mesh.explicit_axes:  # There a product would need `out_sharding`.
+        return jnp.sum(jnp.expand_dims(weights, range(1, x.ndim)) * x, 0)
+    return jnp.tensordot(weights, x, 1, precision="highest")

@@ -1,5 +1,8 @@
 """Clipping the gradient of each unit by the size of that unit's weights."""
 
+import functools
+from typing import TypeAlias
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
@@ -7,8 +10,10 @@ from jax.typing import ArrayLike
 from mylib._core import checks, dtypes
 from mylib._core.slice_norms import Axes, scaled_slice_norms
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
-from mylib._engine import leafwise
+from mylib._engine import each, treewise
 from mylib.transforms.clipping import shrinking_factors
+
+_Scaled: TypeAlias = tuple[jax.Array, jax.Array]
 
 
 def unitwise_norm(x: ArrayLike, axis: int | Axes | None = None) -> jax.Array:
@@ -17,8 +22,12 @@ def unitwise_norm(x: ArrayLike, axis: int | Axes | None = None) -> jax.Array:
     A unit spans `axis`. By default it spans all of a vector, the first axis of an array of rank 2
     or 3, and all but the last axis of a convolution's kernel, of rank 4 or 5.
     """
-    x = dtypes.widen(jnp.asarray(x))
-    scaled, scale = _unit_norms(x, axis)
+    return _unitwise_norm(jnp.asarray(x), None if axis is None else _as_tuple(axis))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _unitwise_norm(x: jax.Array, axis: Axes | None) -> jax.Array:
+    ((scaled, scale),) = _unit_norms([dtypes.widen(x)], axis, 0.0)
     return jnp.broadcast_to(scaled / scale, x.shape)
 
 
@@ -42,17 +51,24 @@ def unitwise_clip(
 
 
 def _adaptive_grad_clip(
-    grad: jax.Array,
+    grads: list[jax.Array],
     state: EmptyState,
-    param: jax.Array,
+    params: list[jax.Array],
     *,
     clipping: jax.Array,
     eps: jax.Array,
     axis: Axes | None,
-) -> tuple[jax.Array, dict]:
-    limit = clipping * jnp.maximum(jnp.divide(*_unit_norms(param, axis)), eps)
-    first, second = shrinking_factors(*_unit_norms(grad, axis), limit)
-    return grad * first * second, {}
+) -> tuple[list[jax.Array], dict]:
+    norms = _unit_norms(grads + params, axis, jnp.minimum(clipping, 1) * eps)
+    own, weights = norms[: len(grads)], norms[len(grads) :]
+    return each(_clip_units, grads, own, weights, clipping=clipping, eps=eps), {}
+
+
+def _clip_units(
+    grad: jax.Array, own: _Scaled, weights: _Scaled, *, clipping: jax.Array, eps: jax.Array
+) -> jax.Array:
+    first, second = shrinking_factors(*own, clipping * jnp.maximum(jnp.divide(*weights), eps))
+    return grad * first * second
 
 
 @jax.tree_util.register_static
@@ -69,16 +85,25 @@ def adaptive_grad_clip(
     """
     checks.non_negative(clipping=clipping, eps=eps)
     axes = None if axis is None else _StaticAxes(_as_tuple(axis))
-    return leafwise(_adaptive_grad_clip, needs_params=True, clipping=clipping, eps=eps, axis=axes)
+    return treewise(_adaptive_grad_clip, needs_params=True, clipping=clipping, eps=eps, axis=axes)
 
 
 def _as_tuple(axis: int | Axes) -> Axes:
     return tuple(axis) if isinstance(axis, tuple | list) else (axis,)
 
 
-def _unit_norms(x: jax.Array, axis: int | Axes | None) -> tuple[jax.Array, jax.Array]:
+def _unit_norms(leaves: list[jax.Array], axis: Axes | None, least: Scalar) -> list[_Scaled]:
+    units = [(x, _unit_axes(x, axis)) for x in leaves]
+    norms = scaled_slice_norms([[unit] for unit in units], least)
+    return [
+        (jnp.expand_dims(scaled, axes), jnp.expand_dims(scale, axes))
+        for (_, axes), (scaled, scale) in zip(units, norms, strict=True)
+    ]
+
+
+def _unit_axes(x: jax.Array, axis: Axes | None) -> Axes:
     if axis is not None:
-        axes = _as_tuple(axis)
+        axes = tuple(axis)
         if not all(-x.ndim <= a < x.ndim for a in axes):
             raise ValueError(
                 f"axis={axis} does not fit an array of shape {x.shape}. Leave such leaves out with "
@@ -90,5 +115,4 @@ def _unit_norms(x: jax.Array, axis: int | Axes | None) -> tuple[jax.Array, jax.A
         axes = (0,) if x.ndim <= 3 else tuple(range(x.ndim - 1))
     else:
         raise ValueError(f"An array of shape {x.shape} has no default units. Give them as axis.")
-    scaled, scale = scaled_slice_norms([x], [axes])
-    return jnp.expand_dims(scaled, axes), jnp.expand_dims(scale, axes)
+    return axes

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 from numpy.linalg import norm
 
 import mylib
@@ -84,6 +85,16 @@ def test_per_example_clipping_on_hard_input():
     assert_close(jax.grad(lambda x: clip(x).sum())(jnp.zeros((2, 3))), np.ones((2, 3)))
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_the_examples_may_be_sharded(axis_type):
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (axis_type,))
+    grads = [normal((8, 3)), normal((8, 2, 2))]
+    for clip in (mylib.per_example_global_norm_clip, mylib.per_example_layer_norm_clip):
+        with jax.set_mesh(mesh):
+            sharded = clip(jax.device_put(grads, jax.P("x")), 1.0)
+        assert_close(sharded, clip(grads, 1.0))
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "over"),
     [
@@ -108,6 +119,11 @@ def test_an_average_of_half_precision_reaches_its_limit():
     assert_close(updates_for(mylib.ema(0.5, debias=False), [4.0, 2.0]), np.array([2.0, 2.0]))
 
 
+def test_centralizing_does_not_overflow():
+    grad = np.tile(np.float32([1e37, 3e37]), (2, 50))
+    assert_close(mylib.centralize().update(grad, ())[0], grad - 2e37)
+
+
 def test_constraints():
     grads = jnp.array([-2.0, 1.0, np.nan, np.inf])
     kept = mylib.keep_params_nonnegative().update(grads, (), jnp.array([1.0, -3.0, 1.0, 1.0]))[0]
@@ -125,7 +141,7 @@ def test_constraints():
         (lambda: mylib.clip_by_block_rms(-1.0), "threshold"),
         (lambda: mylib.per_example_global_norm_clip([jnp.ones(2), jnp.ones(3)], 1.0), "batch"),
         (lambda: mylib.per_example_layer_norm_clip([1.0], 1.0), "batch"),
-        (lambda: mylib.transforms.unitwise_norm(jnp.ones(2), 1), "axis=1"),
+        (lambda: mylib.transforms.unitwise_norm(jnp.ones(2), 1), "does not fit"),
         (lambda: mylib.transforms.unitwise_norm(jnp.ones((2,) * 6)), "no default"),
         (lambda: mylib.transforms.unitwise_clip([1.0], [1.0], [1.0, 1.0]), "shape of grad"),
     ],
