@@ -124,3 +124,11 @@ def test_bad_input_is_refused():
     state.hyperparams["lr"] = 0.5
     with pytest.raises(ValueError, match="neither add nor remove"):
         tx.update(1.0, state)
+
+
+@pytest.mark.parametrize("name", ["adafactor", "muon", "soap"])
+def test_injecting_changes_no_result(name):
+    plain, injected = (build(0.1) for build in (OPTIMIZERS[name], inject(OPTIMIZERS[name])))
+    gradients = [random_tree(1), random_tree(2)]
+    runs = (train(tx, random_tree(), gradients, jax.jit(tx.update)) for tx in (injected, plain))
+    assert_close(*(params for params, _, _ in runs), 1e-4)

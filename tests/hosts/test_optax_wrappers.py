@@ -1,5 +1,6 @@
 """Functions that are not transformations, and wrappers around Optax's, beside Optax."""
 
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import optax
@@ -58,3 +59,10 @@ def test_their_half_precision_state_keeps_its_dtype_in_our_wrappers():
     params = random_tree(0, jnp.bfloat16)
     state = tx.init(params)
     assert types(jax.eval_shape(tx.update, random_tree(), state, params)[1]) == types(state)
+
+
+def test_their_injected_state_loads_without_its_integer_options():
+    ours, theirs = (lib.inject_hyperparams(lib.apply_every)(2) for lib in (mylib, optax))
+    saved = flax.serialization.to_bytes(train(theirs, jnp.zeros(()), [jnp.ones(())])[1])
+    loaded = flax.serialization.from_bytes(ours.init(jnp.zeros(())), saved)
+    assert ours.update(jnp.ones(()), loaded)[0] == 2
