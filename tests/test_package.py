@@ -11,7 +11,7 @@ LAYERS = [
     ["tree", "linalg"],
     ["_engine", "losses", "projections", "assignment", "perturbations", "microbatching"],
     ["transforms", "tree_utils.py", "numerics.py"],
-    ["schedules"],
+    ["schedules", "low_precision"],
     ["optimizers"],
     ["contrib", "_inspection"],
     ["_own.py"],

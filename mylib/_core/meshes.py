@@ -17,6 +17,25 @@ def mesh_of(tree: Tree) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def fitted(spec: Any, shape: tuple[int, ...], mesh: Any) -> PartitionSpec:
+    """`spec`, without the splits that do not divide `shape` evenly."""
+
+    def fits(axes: Any, size: int) -> bool:
+        names = axes if isinstance(axes, tuple) else [axes]
+        return bool(axes) and size % math.prod(mesh.shape[name] for name in names) == 0
+
+    return PartitionSpec(
+        *(a if fits(a, size) else None for a, size in zip(spec, shape, strict=False))
+    )
+
+
+def resized(x: jax.Array, shape: tuple[int, ...], whole: int = 0) -> jax.ShapeDtypeStruct:
+    """The type of an array of another shape, laid out like `x` but for its `whole` last axes."""
+    sharding = jax.typeof(x).sharding
+    spec = fitted(sharding.spec, shape[: len(shape) - whole], sharding.mesh)
+    return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding.update(spec=spec))
+
+
 def varying_like(tree: Tree, x: jax.Array) -> Tree:
     """Inside `shard_map`, marks the arrays as differing between devices wherever `x` does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:

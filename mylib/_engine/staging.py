@@ -37,6 +37,7 @@ class StagedUpdate:
 
     bind: Callable[[Updates, OptState], Step]
     reads: frozenset[str] = frozenset()  # The extra arguments that the step wants.
+    keeps_wide: bool = False  # Whether the updates would lose their meaning in half precision.
 
     def __call__(
         self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
@@ -49,7 +50,7 @@ class StagedUpdate:
             pairs = zip(grads, leaves, strict=True)
             params = structure.unflatten([None if g is None else p for g, p in pairs])
         extra = {name: value for name, value in extra_args.items() if name in self.reads}
-        return _run(step, updates, state, params, extra)
+        return _run(step, updates, state, params, extra, self.keeps_wide)
 
 
 def composite(
@@ -67,7 +68,8 @@ def composite(
     if len(staged) == len(members):
         bind_staged = functools.partial(bind, bind_member=_staged_step)  # type: ignore[call-arg]
         wanted = frozenset(reads).union(*(update.reads for update in staged))
-        return GradientTransformationExtraArgs(init, StagedUpdate(bind_staged, wanted))
+        keeps_wide = any(update.keeps_wide for update in staged)
+        return GradientTransformationExtraArgs(init, StagedUpdate(bind_staged, wanted, keeps_wide))
 
     def update(
         updates: Updates, state: OptState, params: Params = None, **extra_args: Any
@@ -114,9 +116,9 @@ def _direct_step(member: GradientTransformation, updates: Updates, state: OptSta
     return functools.partial(call, member)
 
 
-@functools.partial(jax.jit, inline=True)
+@functools.partial(jax.jit, inline=True, static_argnums=5)
 def _run(
-    step: Step, updates: Updates, state: OptState, params: Params, extra: Extra
+    step: Step, updates: Updates, state: OptState, params: Params, extra: Extra, keeps_wide: bool
 ) -> tuple[Updates, OptState]:
     grads, structure = paths.flatten(updates)
     leaves = [None] * len(grads) if params is None else structure.flatten_up_to(params)
@@ -125,6 +127,8 @@ def _run(
         if problem := _mismatch(grad, param):
             raise ValueError(f"The gradient at {paths.place(structure, index)} {problem}")
     results = [_result_dtype(grad, param) for grad, param in pairs]
+    if keeps_wide:
+        results = [None if dtype is None else dtypes.wide(dtype) for dtype in results]
     widened = [
         None if dtype is None else dtypes.cast(grad, dtypes.wide(dtype))
         for grad, dtype in zip(grads, results, strict=True)

@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import GetAttrKey, KeyPath
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.types import GradientTransformation, OptState, Params, Tree
-from mylib._engine import census
+from mylib._engine import census, ownership, placement
 from mylib._engine.views import View
 from mylib._inspection.table import Description, Row
 
@@ -32,15 +31,10 @@ def describe(tx: GradientTransformation, params: Params) -> Description:
     Total      296           4.12 bytes a parameter                            1,220
     """
     checks.transformation("tx", tx)
-    index, leaves, structure = paths.flatten_by_name(params)
-    arrays = {i: leaves[i] for i in index.values() if dtypes.is_array(leaves[i])}
-
-    def init(arrays: dict[int, jax.Array]) -> OptState:
-        return tx.init(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
-
+    index, leaves, _ = paths.flatten_by_name(params)
+    shapes = {name: _shape(leaves[i]) for name, i in index.items() if dtypes.is_array(leaves[i])}
     with census.taken() as entries:
-        state = jax.eval_shape(init, arrays)
-    shapes = {name: _shape(arrays[i]) for name, i in index.items() if i in arrays}
+        state = placement.abstract_state(tx, params)
     sizes = _bytes_by_owner(state, shapes)
     rules: dict[str, list[str]] = collections.defaultdict(list)
     views: dict[str, str] = {}
@@ -79,18 +73,5 @@ def _show(view: View) -> str:
 def _bytes_by_owner(state: OptState, shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:
     sizes: dict[Any, int] = collections.Counter()
     for path, leaf in jax.tree.leaves_with_path(state):
-        if GetAttrKey("factors") not in path:
-            sizes[_owner(path, leaf.ndim, shapes)] += _bytes(leaf)
+        sizes[ownership.owner(path, leaf.ndim, shapes)] += _bytes(leaf)
     return sizes
-
-
-def _owner(path: KeyPath, ndim: int, shapes: dict[str, tuple[int, ...]]) -> str | None:
-    """The parameter whose path follows a field of the state, as near the end as may be."""
-    names = [str(name) for name in paths.plain(path)]
-    starts = [i + 1 for i, key in enumerate(path) if isinstance(key, GetAttrKey)]
-    for end in range(len(path), 0, -1):
-        for start in starts:
-            name = "/".join(names[start:end])
-            if start <= end and name in shapes and (ndim or not shapes[name] or end == len(path)):
-                return name if name or ndim == len(shapes[name]) else None
-    return None

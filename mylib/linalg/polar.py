@@ -27,7 +27,7 @@ def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
     """Approximates `U @ Vh` for each matrix `U @ diag(s) @ Vh`, whatever its scale.
 
     Four steps bring each singular value above 1/500 of the norm to within 20% of 1, five steps
-    those above 1/1000 to within 3%, and seven to within rounding. Zeros stay zero. On a GPU or TPU
+    those above 1/1000 to within 4%, and seven to within rounding. Zeros stay zero. On a GPU or TPU
     the products are in bfloat16, unless `jax.default_matmul_precision("highest")` is in force.
 
     Args:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from mylib._core import meshes
 from mylib.linalg._matrices import identity_like, over_batch
 from mylib.linalg._primitive import as_matrices, primitive, to_float
 from mylib.linalg._qr import cholesky, householder
@@ -46,7 +47,11 @@ def _qr(a: jax.Array, mode: str, forward_mode: bool) -> QRResult | jax.Array:
         q = identity_like(jnp.zeros((*batch, m, k), wide.dtype))
         r = jnp.zeros((*batch, k, n), wide.dtype)
     else:
-        q, r = _QR(wide, k > n, forward_mode)
+        # Q's rows lie where those of A do, and R is whole on each device that has the matrix.
+        like = QRResult(
+            meshes.resized(wide, (*batch, m, k)), meshes.resized(wide, (*batch, k, n), 2)
+        )
+        q, r = meshes.automatically(lambda a: _QR(a, k > n, forward_mode), wide, like=like)
     return restore(r) if mode == "r" else QRResult(restore(q), restore(r))
 
 

@@ -23,6 +23,8 @@ OPTIMIZERS = {
         mylib.clip_by_global_norm(1.0), mylib.adamw(SCHEDULE, mask=is_matrix)
     ),
     "mask tree": lambda params: mylib.adamw(SCHEDULE, mask=is_matrix(params)),
+    "muon": lambda params: mylib.muon(SCHEDULE, mask=is_matrix(params)),
+    "soap": lambda params: mylib.hyperball(mylib.cautious(mylib.kl_soap(SCHEDULE)), SCHEDULE),
     "partition": lambda params: mylib.partition(
         {"matrix": mylib.rmsprop(0.03), "rest": mylib.noisy_sgd(0.1, 1e-4)}, by_rank(params)
     ),

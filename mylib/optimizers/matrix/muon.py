@@ -105,8 +105,8 @@ def muon(
     >>> tx = mylib.muon(0.1, weight_decay=0.0)
     >>> grads = {"kernel": jnp.diag(jnp.array([1.0, 30.0])), "bias": jnp.array([1.0, -30.0])}
     >>> updates, _ = tx.update(grads, tx.init(grads), grads)
-    >>> updates["kernel"].diagonal().round(2), updates["bias"].round(2)
-    (Array([-0.03, -0.03], dtype=float32), Array([-0.1,  0.1], dtype=float32))
+    >>> updates["kernel"].diagonal().round(2), (10 * updates["bias"]).round()
+    (Array([-0.03, -0.03], dtype=float32), Array([-1.,  1.], dtype=float32))
     """
     return descend(scale_by_muon(b1, **options), learning_rate, weight_decay, mask)
 

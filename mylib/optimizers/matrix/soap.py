@@ -84,7 +84,9 @@ def _soap(
     grad = _turn(grad, *bases)
     mu = ema(state.mu * shrink, grad, b1)
     nu = ema(state.nu * shrink**2, abs_square(grad), b2)
-    direction = mu * b1.debias / (debiased_root(nu, b2) + divide(eps, unit))
+    # Entries that are only the rounding error of the rotation must not become whole steps.
+    floor = divide(eps, unit) + 32 * float(jnp.finfo(nu.dtype).eps)
+    direction = mu * b1.debias / (debiased_root(nu, b2) + floor)
     update = _turn(direction, *(None if q is None else adjoint(q) for q in bases))
 
     def observe(side: Side, rows: jax.Array, other: Side | None) -> Side:
@@ -164,10 +166,10 @@ def _scale_by(
 
 def scale_by_soap(
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    b3: Scalar = 0.99,
+    b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
     routing: MaskOrFn | None = None,
@@ -191,10 +193,10 @@ def scale_by_soap(
 
 def scale_by_kl_soap(
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    b3: Scalar = 0.99,
+    b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
     routing: MaskOrFn | None = None,
@@ -210,7 +212,7 @@ def scale_by_kl_soap(
 def soap(
     learning_rate: ScalarOrSchedule,
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 1e-4,
@@ -224,7 +226,7 @@ def soap(
 def kl_soap(
     learning_rate: ScalarOrSchedule,
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 1e-4,

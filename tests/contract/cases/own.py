@@ -7,6 +7,9 @@ CASES = {
     "cautious_weight_decay": lambda lib: lib.cautious_weight_decay(
         lib.sgd(0.1), schedule, 0.5, is_matrix
     ),
+    "compensated": lambda lib: lib.compensated(lib.sgd(0.1)),
+    "quantized": lambda lib: lib.quantized(lib.adam(0.1)),
+    "stochastically_rounded": lambda lib: lib.stochastically_rounded(lib.sgd(0.1), 3),
     "hyperball": lambda lib: lib.hyperball(lib.sgd(0.1), schedule),
     "kl_soap": lambda lib: lib.kl_soap(0.1, eps=1e-2, max_size=4),
     "kron": lambda lib: lib.kron(0.1),

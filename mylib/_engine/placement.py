@@ -1,0 +1,104 @@
+"""Where an optimizer's state belongs on a mesh."""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from mylib._core import checks, dtypes, meshes, paths
+from mylib._core.types import GradientTransformation, OptState, Params, Tree
+from mylib._engine import ownership
+
+
+def abstract_state(tx: GradientTransformation, params: Params) -> OptState:
+    """The shapes and dtypes of `tx.init(params)`."""
+    return jax.eval_shape(*_of_arrays(tx, params))
+
+
+def compiled_init(tx: GradientTransformation, params: Params) -> OptState:
+    """`tx.init(params)`, without storing the values that it only passes through."""
+    init, arrays = _of_arrays(tx, params)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in arrays.values()):
+        return init(arrays)
+    shardings = None if _mesh_under(params) is None else state_shardings(tx, params)
+    return jax.jit(init, out_shardings=shardings, keep_unused=True)(arrays)
+
+
+def _of_arrays(tx: GradientTransformation, params: Params) -> tuple[Any, dict[int, Any]]:
+    """`init` as a function of the arrays alone, since the parameters may hold any objects."""
+    leaves, structure = paths.flatten(params)
+
+    def init(arrays: dict[int, jax.Array]) -> OptState:
+        return tx.init(structure.unflatten(arrays.get(i, x) for i, x in enumerate(leaves)))
+
+    return init, {i: leaf for i, leaf in enumerate(leaves) if dtypes.is_array(leaf)}
+
+
+def state_shardings(tx: GradientTransformation, params: Params) -> Tree:
+    """A sharding for each array of `tx`'s state, such that no device holds more than its share.
+
+    State in a parameter's shape is sharded as that is. Other state of a parameter is sharded along
+    the axes that it has in common with it, and the factors of matrix optimizers are divided among
+    all devices. Use the result as `jax.jit(tx.init, out_shardings=...)`, since on an Auto mesh
+    `jit` would put the state on one device, and to restore a checkpoint.
+
+    Args:
+      tx: A transformation from any library.
+      params: Arrays, or `jax.ShapeDtypeStruct`s, with their shardings.
+    """
+    checks.transformation("tx", tx)
+    index, leaves, _ = paths.flatten_by_name(params)
+    arrays = {name: leaves[i] for name, i in index.items() if hasattr(leaves[i], "shape")}
+    mesh = _mesh_under(params)
+    if mesh is None:
+        raise ValueError(
+            "state_shardings needs parameters on a mesh, but none has a NamedSharding. Place them "
+            "with jax.device_put, or give each ShapeDtypeStruct its sharding."
+        )
+    shapes = {name: leaf.shape for name, leaf in arrays.items()}
+
+    def place(path: Any, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
+        if ownership.is_stacked(path):
+            return NamedSharding(mesh, _spread(leaf.shape, mesh))
+        param = arrays.get(ownership.owner(path, leaf.ndim, shapes))  # type: ignore[arg-type]
+        if not isinstance(getattr(param, "sharding", None), NamedSharding):
+            return NamedSharding(mesh, PartitionSpec())
+        return NamedSharding(mesh, _following(leaf.shape, param))
+
+    return jax.tree.map_with_path(place, abstract_state(tx, params))
+
+
+def _mesh_under(params: Params) -> Any:
+    """The mesh that the parameters have been placed on, or None if they have not."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
+    return next((s.mesh for s in shardings if isinstance(s, NamedSharding)), None)
+
+
+def _following(shape: tuple[int, ...], param: Any) -> PartitionSpec:
+    """Axes are matched from the last, as those of a history are, or else by their sizes."""
+    spec = [*param.sharding.spec, *[None] * param.ndim][: param.ndim]
+    if len(shape) >= param.ndim:
+        spec = [None] * (len(shape) - param.ndim) + spec
+    else:
+        sizes = list(param.shape)
+        spec = [_take(size, sizes, spec) for size in shape]
+    return meshes.fitted(spec, shape, param.sharding.mesh)
+
+
+def _take(size: int, sizes: list[int], spec: list[Any]) -> Any:
+    if size not in sizes:
+        return None
+    position = sizes.index(size)
+    del sizes[position]
+    return spec.pop(position)
+
+
+def _spread(shape: tuple[int, ...], mesh: Any) -> PartitionSpec:
+    """Each axis of the mesh splits the first axis that it can, which keeps matrices whole."""
+    left, spec = list(shape), [[] for _ in shape]  # type: ignore[var-annotated]
+    for name, devices in mesh.shape.items():
+        axis = next((i for i, size in enumerate(left) if size % devices == 0), None)
+        if axis is not None:
+            left[axis] //= devices
+            spec[axis].append(name)
+    return PartitionSpec(*(tuple(names) or None for names in spec))

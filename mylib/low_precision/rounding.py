@@ -1,0 +1,198 @@
+"""Letting half-precision weights take steps that are smaller than their spacing.
+
+Both wrappers choose each weight's next value, and emit its distance in float32. That is exact, so
+any library's `apply_updates` lands on the chosen value.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from mylib._core import checks, dtypes, paths
+from mylib._core.types import (
+    GradientTransformation,
+    GradientTransformationExtraArgs,
+    OptState,
+    Params,
+    Updates,
+)
+from mylib._engine import census, random_key, staging
+from mylib._engine.slots import advance_key
+from mylib.linalg._matrices import power_of_two_near
+from mylib.low_precision._noise import bits_like
+from mylib.transforms import chain
+
+_HALVES = (jnp.bfloat16, jnp.float16)
+# A remainder is at most half a spacing, so int16 holds it to this many parts of one.
+_PARTS = 2.0**16
+
+
+class StochasticRoundingState(NamedTuple):
+    """The raw data of the next PRNG key."""
+
+    rng_key: jax.Array
+
+
+class CompensationState(NamedTuple):
+    """What each half-precision weight has yet to move, in 65,536ths of its spacing."""
+
+    remainder: Updates
+
+
+def stochastically_rounded(
+    tx: GradientTransformation, key: int | jax.Array
+) -> GradientTransformationExtraArgs:
+    """Rounds each bfloat16 or float16 weight up or down at random, so that it is right on average.
+
+    Wrap the whole optimizer. `update` needs the parameters, and its updates are float32. Zamirai
+    et al., 2020, arXiv:2010.06192.
+
+    Args:
+      tx: A transformation from any library.
+      key: A seed or a PRNG key. Replicas of the same weights must have the same one.
+    """
+    slot = random_key(key)
+    impl = _Generator(jax.random.key_impl(slot.key))
+
+    def init(params: Params) -> OptState:
+        return StochasticRoundingState(slot.create(params))
+
+    step = Partial(_round_at_random, impl)
+    return _followed_by(tx, "stochastically_rounded", StochasticRoundingState, init, step)
+
+
+def compensated(tx: GradientTransformation) -> GradientTransformationExtraArgs:
+    """Carries what rounding takes from a bfloat16 or float16 weight over to its next step.
+
+    This is Kahan summation. With 2 bytes of state, a weight moves as a float32 one would. Wrap the
+    whole optimizer. `update` needs the parameters, and its updates are float32.
+
+    >>> tx = mylib.compensated(mylib.sgd(1e-3))
+    >>> weight = jnp.ones((), jnp.bfloat16)
+    >>> state = tx.init(weight)
+    >>> for _ in range(500):
+    ...     update, state = tx.update(jnp.ones_like(weight), state, weight)
+    ...     weight = mylib.apply_updates(weight, update)
+    >>> weight
+    Array(0.5, dtype=bfloat16)
+    """
+
+    def init(params: Params) -> OptState:
+        return CompensationState(
+            jax.tree.map(lambda p: jnp.zeros_like(p, jnp.int16) if _is_half(p) else None, params)
+        )
+
+    return _followed_by(tx, "compensated", CompensationState, init, Partial(_round_and_carry))
+
+
+def _followed_by(
+    tx: GradientTransformation, name: str, state_type: Any, start: Any, step: staging.Step
+) -> GradientTransformationExtraArgs:
+    checks.transformation("tx", tx)
+
+    def init(params: Params) -> OptState:
+        census.report(
+            name.replace("_", " "), jax.tree.map(lambda p: p if _is_half(p) else None, params)
+        )
+        return start(params)
+
+    def bind(updates: Updates, state: OptState) -> staging.Step:
+        staging.require_state(name, state_type, state)
+        return step
+
+    rounding = GradientTransformationExtraArgs(init, staging.StagedUpdate(bind, keeps_wide=True))
+    return chain(tx, rounding)
+
+
+@jax.tree_util.register_static
+class _Generator(str):
+    """The name of a key's generator, which stays a Python value under `jit`."""
+
+
+def _is_half(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and leaf.dtype in _HALVES
+
+
+def _half_leaves(name: str, updates: Updates, params: Params) -> tuple[list, Any, dict[int, Any]]:
+    """The updates, their structure, and by index each half-precision weight that has one."""
+    leaves, structure = paths.flatten(updates, keep=paths.is_hollow)
+    if params is None and not all(map(paths.is_hollow, leaves)):
+        raise ValueError(f"{name} needs the parameters. Call update(grads, state, params).")
+    weights = enumerate(structure.flatten_up_to(params) if params is not None else [])
+    return leaves, structure, {i: w for i, w in weights if _is_half(w) and leaves[i] is not None}
+
+
+def _spacing(x: jax.Array, dtype: Any) -> jax.Array:
+    """The distance between the numbers of `dtype` around the float32 `x`."""
+    info = jnp.finfo(dtype)
+    # XLA flushes subnormal float32 numbers, so the least spacing has to be well above them.
+    least = max(float(info.tiny), 2.0**-100)
+    return power_of_two_near(jnp.maximum(jnp.abs(x), least)) * float(info.eps)
+
+
+@jax.custom_jvp
+def _instead_of(update: jax.Array, distance: jax.Array) -> jax.Array:
+    """`distance`, with the derivative of `update`, which is what it comes to on average."""
+    return distance
+
+
+_instead_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+@jax.jit
+def _to_random_neighbour(update: jax.Array, weight: jax.Array, seed: jax.Array) -> jax.Array:
+    update, old = dtypes.cast(update, jnp.float32), dtypes.widen(weight)
+    target = old + update
+    spacing = _spacing(target, weight.dtype)
+    chance = (bits_like(target, seed) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    steps = target / spacing
+    lower = jnp.floor(steps)
+    return _instead_of(update, jnp.where(chance < steps - lower, lower + 1, lower) * spacing - old)
+
+
+def _round_at_random(
+    impl: _Generator,
+    updates: Updates,
+    state: StochasticRoundingState,
+    params: Params,
+    extra: staging.Extra,
+) -> tuple[Updates, StochasticRoundingState]:
+    leaves, structure, weights = _half_leaves("stochastically_rounded", updates, params)
+    kept, key = advance_key(state.rng_key, str(impl))
+    seeds = jax.random.bits(key, (len(weights),), jnp.uint32)
+    for seed, (i, weight) in zip(seeds, weights.items(), strict=True):
+        leaves[i] = _to_random_neighbour(leaves[i], weight, seed)
+    return structure.unflatten(leaves), StochasticRoundingState(kept)
+
+
+@jax.jit
+def _to_nearest(
+    update: jax.Array, weight: jax.Array, remainder: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    update, old = dtypes.cast(update, jnp.float32), dtypes.widen(weight)
+    spacing_at = functools.partial(_spacing, dtype=weight.dtype)
+    owed = remainder.astype(jnp.float32) * (spacing_at(old) / _PARTS) + update
+    # A cast there and back would do, if XLA did not drop such pairs.
+    spacing = spacing_at(old + owed)
+    new = jnp.round((old + owed) / spacing) * spacing
+    left = jnp.round((owed - (new - old)) / (spacing_at(new) / _PARTS))
+    left = jnp.clip(left, -_PARTS / 2, _PARTS / 2 - 1).astype(jnp.int16)
+    return _instead_of(update, new - old), left
+
+
+def _round_and_carry(
+    updates: Updates, state: CompensationState, params: Params, extra: staging.Extra
+) -> tuple[Updates, CompensationState]:
+    leaves, structure, weights = _half_leaves("compensated", updates, params)
+    remainders = paths.align(structure, state.remainder, names=("updates", "state.remainder"))
+    for i, weight in weights.items():
+        if remainders[i] is None:
+            raise ValueError(
+                f"compensated: the parameter at {paths.place(structure, i)} is {weight.dtype}, but "
+                "it was not when init saw it. Cast the parameters before calling init."
+            )
+        leaves[i], remainders[i] = _to_nearest(leaves[i], weight, remainders[i])
+    return structure.unflatten(leaves), CompensationState(structure.unflatten(remainders))
