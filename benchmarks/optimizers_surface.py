@@ -23,7 +23,9 @@ def _by_rate(name: str) -> Build:
 
 
 BUILDS: dict[str, Build] = {name: _by_rate(name) for name in _BY_RATE} | {
-    "scale_by_distance_over_gradients": lambda lib: lib.scale_by_distance_over_gradients(),
+    "scale_by_distance_over_gradients": lambda lib: lib.chain(
+        lib.scale_by_distance_over_gradients()
+    ),
     "lbfgs": lambda lib: lib.lbfgs(),
     "zoom line search": lambda lib: lib.chain(lib.sgd(0.5), lib.scale_by_zoom_linesearch(20)),
     "backtracking line search": lambda lib: lib.chain(

@@ -73,12 +73,19 @@ def squares(initial: Scalar = 0.0) -> Slot:
 
 def copy_of_params(dtype: DTypeLike | None = None) -> Slot:
     """State that starts as the parameter, in a buffer of its own."""
-    return Slot(lambda p: jnp.array(p, _stored_dtype(p, dtype, False), copy=True), "like")
+    return Slot(
+        lambda p: jnp.array(_as_array(p), _stored_dtype(p, dtype, False), copy=True), "like"
+    )
 
 
 def derived(start: Callable[[jax.Array], Tree]) -> Slot:
     """State of any other shape: the arrays that `start` makes from the widened parameter."""
-    return Slot(lambda param: start(dtypes.widen(jnp.asarray(param))), "free")
+    return Slot(lambda param: start(dtypes.widen(_as_array(param))), "free")
+
+
+def _as_array(param: Any) -> jax.Array:
+    """`init` may be given only the shapes and dtypes, to make a target for a checkpoint."""
+    return jnp.zeros_like(param) if isinstance(param, jax.ShapeDtypeStruct) else jnp.asarray(param)
 
 
 def _stored_dtype(param: jax.Array, asked: DTypeLike | None, real: bool) -> np.dtype:
@@ -107,7 +114,9 @@ def load(value: Tree, grad_dtype: np.dtype, form: Form) -> Tree:
 
 def store(new: Tree, old: Tree) -> Tree:
     """New values of a field, in the dtypes that it had."""
-    return jax.tree.map(lambda x, like: dtypes.cast(jnp.asarray(x), like.dtype), new, old)
+    return jax.tree.map(
+        lambda x, like: dtypes.cast(jnp.asarray(x), jnp.result_type(like)), new, old
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -82,7 +82,7 @@ def scale_by_lion(
     checks.finite(smooth_beta=smooth_beta)
     checks.float_dtype(mu_dtype=mu_dtype)
     if mode not in ("hard", "smooth", "refined"):
-        raise ValueError(f'mode must be "hard", "smooth" or "refined", but it is {mode!r}.')
+        raise ValueError(f'Unknown lion mode {mode!r}. Use "hard", "smooth" or "refined".')
     return leafwise(
         _scale_by_lion,
         ScaleByLionState,

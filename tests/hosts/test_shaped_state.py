@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import mylib
-from tests.support import assert_close, normal, train
+from tests.support import assert_close, normal, train, types
 
 OPTIMIZERS = {
     "adafactor": mylib.adafactor(0.1, 4),
@@ -68,3 +68,9 @@ def test_lbfgs_takes_the_steps_that_optax_does(x64):
         return jax.lax.scan(step, (x, state), length=20)[1]
 
     assert_close(run(mylib), run(optax), 1e-7)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_shapes_alone_are_enough_to_make_a_target_for_a_checkpoint(name):
+    init = OPTIMIZERS[name].init
+    assert types(init(jax.ShapeDtypeStruct((4, 5), jnp.float32))) == types(init(jnp.ones((4, 5))))

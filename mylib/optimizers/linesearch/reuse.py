@@ -39,7 +39,7 @@ def value_and_grad_from_state(
 
         def computed() -> tuple[jax.Array, Updates]:
             loss, slope = jax.value_and_grad(value_fn)(params, *fn_args, **fn_kwargs)
-            return loss.astype(value.dtype), slope
+            return jnp.asarray(loss, jnp.result_type(value)), slope
 
         is_known = jnp.isfinite(value)
         if isinstance(is_known, jax.core.Tracer):
