@@ -5,13 +5,7 @@ from typing import NamedTuple
 import jax
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    add_constant,
-    debiased_root,
-    ema,
-    ema_of_square,
-)
+from mylib._core.moments import Decay, add_constant, debiased_root, ema, ema_of_square
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -19,18 +13,9 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import (
-    average,
-    leafwise,
-    squares,
-    zeros,
-)
+from mylib._engine import average, leafwise, squares, zeros
 from mylib.optimizers.adam import debiased_mean
-from mylib.transforms import (
-    add_decayed_weights,
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
 class ScaleByBeliefState(NamedTuple):

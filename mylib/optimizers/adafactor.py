@@ -27,17 +27,9 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import (
-    derived,
-    leafwise,
-)
+from mylib._engine import derived, leafwise
 from mylib.linalg import mean_as
-from mylib.transforms import (
-    add_decayed_weights,
-    chain,
-    scale,
-    scale_by_learning_rate,
-)
+from mylib.transforms import add_decayed_weights, chain, scale, scale_by_learning_rate
 
 
 class FactoredState(NamedTuple):

@@ -4,28 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    ema,
-)
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    MaskOrFn,
-    Scalar,
-    ScalarOrSchedule,
-)
-from mylib._engine import (
-    average,
-    filled,
-    leafwise,
-    zeros,
-)
+from mylib._core.moments import Decay, ema
+from mylib._core.types import GradientTransformationExtraArgs, MaskOrFn, Scalar, ScalarOrSchedule
+from mylib._engine import average, filled, leafwise, zeros
 from mylib.optimizers.adam import ScaleByAdamState
-from mylib.transforms import (
-    add_decayed_weights,
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
 def _scale_by_adamax(

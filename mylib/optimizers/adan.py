@@ -6,12 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    debiased_root,
-    ema,
-    ema_of_square,
-)
+from mylib._core.moments import Decay, debiased_root, ema, ema_of_square
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -19,19 +14,8 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import (
-    average,
-    counter,
-    leafwise,
-    squares,
-    unless_zero,
-    zeros,
-)
-from mylib.transforms import (
-    add_decayed_weights,
-    chain,
-    scale_by_learning_rate,
-)
+from mylib._engine import average, counter, leafwise, squares, unless_zero, zeros
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
 class ScaleByAdanState(NamedTuple):

@@ -6,31 +6,10 @@ import jax
 from jax.typing import DTypeLike
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    ema,
-    ema_of_square,
-    larger,
-    magnify,
-    root,
-)
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-    Updates,
-)
-from mylib._engine import (
-    average,
-    leafwise,
-    squares,
-    unless_zero,
-    zeros,
-)
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib._core.moments import Decay, ema, ema_of_square, larger, magnify, root
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
+from mylib._engine import average, leafwise, squares, unless_zero, zeros
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 class ScaleByAmsgradState(NamedTuple):

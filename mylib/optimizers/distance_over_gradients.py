@@ -8,22 +8,10 @@ from jax.typing import DTypeLike
 
 from mylib._core import checks
 from mylib._core.compiler import computed_once
-from mylib._core.moments import (
-    add_square,
-    root,
-)
-from mylib._core.norms import norm
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Params,
-    Scalar,
-    Updates,
-)
-from mylib._engine import (
-    copy_of_params,
-    derived,
-    leafwise,
-)
+from mylib._core.moments import abs_square, add_square, root
+from mylib._core.norms import norm, with_rescue
+from mylib._core.types import GradientTransformationExtraArgs, Params, Scalar, Updates
+from mylib._engine import copy_of_params, derived, leafwise
 
 
 class ScaleByDistanceOverGradientsState(NamedTuple):
@@ -34,6 +22,12 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
     init_params: Params
 
 
+def _distance(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`norm([x - y])`, which would store the difference in case it needs a second pass."""
+    total = jnp.sum(abs_square(x - y))
+    return with_rescue(jnp.isfinite(total), root(total), lambda: norm([x - y]), x.size)
+
+
 def _scale_by_distance_over_gradients(
     grad: jax.Array,
     state: ScaleByDistanceOverGradientsState,
@@ -42,7 +36,7 @@ def _scale_by_distance_over_gradients(
     eps: jax.Array,
     global_scale: jax.Array,
 ) -> tuple[jax.Array, dict]:
-    distance = jnp.maximum(state.max_dist, norm([param - state.init_params]))
+    distance = jnp.maximum(state.max_dist, _distance(param, state.init_params))
     total = add_square(state.grad_sum_of_squares, norm([grad]).reshape(1))
     update = grad * computed_once(1 / root(total[0], eps)) * (global_scale * distance)
     return update, dict(max_dist=distance, grad_sum_of_squares=total)

@@ -15,19 +15,10 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import (
-    derived,
-    shared,
-    treewise,
-    zeros,
-)
+from mylib._engine import derived, shared, treewise, zeros
 from mylib._engine.rules import Slots
 from mylib.optimizers.linesearch.zoom import scale_by_zoom_linesearch
-from mylib.transforms import (
-    chain,
-    identity,
-    scale_by_learning_rate,
-)
+from mylib.transforms import chain, identity, scale_by_learning_rate
 
 _Leaves = list[jax.Array]
 

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    ema,
-)
+from mylib._core.moments import Decay, ema
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -18,16 +15,8 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import (
-    average,
-    leafwise,
-    zeros,
-)
-from mylib.transforms import (
-    add_decayed_weights,
-    chain,
-    scale_by_learning_rate,
-)
+from mylib._engine import average, leafwise, zeros
+from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
 class ScaleByLionState(NamedTuple):

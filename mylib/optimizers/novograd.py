@@ -8,30 +8,11 @@ from jax.typing import DTypeLike
 
 from mylib._core import checks
 from mylib._core.compiler import computed_once
-from mylib._core.moments import (
-    Decay,
-    decay_at,
-    ema_of_square,
-    root,
-)
+from mylib._core.moments import Decay, decay_at, ema_of_square, root
 from mylib._core.norms import norm
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-    Updates,
-)
-from mylib._engine import (
-    average,
-    derived,
-    leafwise,
-    unless_zero,
-    zeros,
-)
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
+from mylib._engine import average, derived, leafwise, unless_zero, zeros
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 class ScaleByNovogradState(NamedTuple):

@@ -10,24 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mylib._core import checks
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-    Updates,
-)
-from mylib._engine import (
-    each,
-    shared,
-    treewise,
-    zeros,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
+from mylib._engine import each, shared, treewise, zeros
 from mylib._engine.rules import Slots
 from mylib.optimizers.adam import scale_by_adam
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 class ScaleByOptimisticGradientState(NamedTuple):

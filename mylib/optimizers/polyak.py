@@ -5,21 +5,9 @@ import jax.numpy as jnp
 
 from mylib._core import checks
 from mylib._core.norms import norm
-from mylib._core.types import (
-    EmptyState,
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-)
-from mylib._engine import (
-    each,
-    treewise,
-)
-from mylib.transforms import (
-    chain,
-    identity,
-    scale_by_learning_rate,
-)
+from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar, ScalarOrSchedule
+from mylib._engine import each, treewise
+from mylib.transforms import chain, identity, scale_by_learning_rate
 
 
 def _along(grad: jax.Array, *, inverse_norm: jax.Array, length: jax.Array) -> jax.Array:

@@ -6,30 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    debiased_root,
-    ema,
-    ema_of_square,
-)
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-)
-from mylib._engine import (
-    average,
-    each,
-    squares,
-    treewise,
-    unless_zero,
-    zeros,
-)
+from mylib._core.moments import Decay, debiased_root, ema, ema_of_square
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule
+from mylib._engine import average, each, squares, treewise, unless_zero, zeros
 from mylib.optimizers.adam import ScaleByAdamState, debiased_mean
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 def _shortfall(x: jax.Array) -> jax.Array:

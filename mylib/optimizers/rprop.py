@@ -6,20 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    Updates,
-)
-from mylib._engine import (
-    filled,
-    leafwise,
-    zeros,
-)
-from mylib.transforms import (
-    chain,
-    scale,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, Updates
+from mylib._engine import filled, leafwise, zeros
+from mylib.transforms import chain, scale
 
 
 class ScaleByRpropState(NamedTuple):

@@ -7,30 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    add_square,
-    ema,
-    root,
-    smaller,
-)
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-    Updates,
-)
-from mylib._engine import (
-    average,
-    derived,
-    leafwise,
-    zeros,
-)
+from mylib._core.moments import Decay, abs_square, add_square, ema, root, smaller
+from mylib._core.norms import with_rescue
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
+from mylib._engine import average, derived, leafwise, unless_zero, zeros
 from mylib.linalg import max_as, sum_as
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 class ScaleBySM3State(NamedTuple):
@@ -51,21 +33,45 @@ def _accumulators(param: jax.Array) -> list[jax.Array]:
     return [jnp.zeros_like(sum_as(x, shape).ravel()) for shape in _slices(x)]
 
 
+def _total(bounds: list[jax.Array], grad: jax.Array) -> jax.Array:
+    return add_square(functools.reduce(smaller, bounds), grad)
+
+
+def _peaks(bounds: list[jax.Array], grad: jax.Array) -> list[jax.Array]:
+    """The largest `_total` in each slice."""
+
+    def by_roots() -> list[jax.Array]:
+        # Roots are in the order of their size, as sums that have overflowed are not.
+        roots = root(_total(bounds, grad))
+        peaks = [max_as(roots, bound.shape, forward_mode=True).ravel() for bound in bounds]
+        return [add_square(jnp.zeros_like(peak), peak) for peak in peaks]
+
+    # A large leaf does without the roots, and without the pass in which `max_as` looks for NaN.
+    least = functools.reduce(jnp.minimum, [jnp.where(b < 0, jnp.inf, b) for b in bounds])
+    total, axes = least + abs_square(grad), set(range(grad.ndim))
+    plain = [total.max(tuple(axes - {axis})) for axis in range(grad.ndim)]
+    return with_rescue(jnp.isfinite(plain[0].sum()), plain, by_roots, grad.size)
+
+
 def _scale_by_sm3(
-    grad: jax.Array, state: ScaleBySM3State, param: None, *, b1: Decay, b2: Decay, eps: jax.Array
+    grad: jax.Array,
+    state: ScaleBySM3State,
+    param: None,
+    *,
+    b1: Decay,
+    weight: jax.Array | None,
+    eps: jax.Array,
 ) -> tuple[jax.Array, dict]:
     if grad.size == 0:
         return grad, dict(mu=state.mu, nu=state.nu)
-    shapes = _slices(grad)
-    bounds = [(mu - b2.weight * mu).reshape(s) for mu, s in zip(state.mu, shapes, strict=True)]
-    fresh = grad.reshape(grad.shape or 1) * jnp.where(b2.weight == 0, 1, b2.root_weight)
-    total = add_square(functools.reduce(smaller, bounds), fresh)
+    bounds = [mu.reshape(shape) for mu, shape in zip(state.mu, _slices(grad), strict=True)]
+    fresh = jnp.atleast_1d(grad)
+    if weight is not None:
+        bounds = [bound - weight * bound for bound in bounds]
+        fresh *= jnp.sqrt(jnp.where(weight == 0, 1, weight))
+    total = _total(bounds, fresh)
     nu = ema(state.nu, grad / root(total, eps).reshape(grad.shape), b1)
-    if grad.ndim < 2:
-        return nu, dict(mu=[total], nu=nu)
-    # Roots are in the order of their size, as sums that have overflowed are not.
-    peaks = [max_as(root(total), shape, forward_mode=True).ravel() for shape in shapes]
-    return nu, dict(mu=[add_square(jnp.zeros_like(peak), peak) for peak in peaks], nu=nu)
+    return nu, dict(mu=[total] if grad.ndim < 2 else _peaks(bounds, fresh), nu=nu)
 
 
 def scale_by_sm3(
@@ -82,7 +88,9 @@ def scale_by_sm3(
     checks.fraction(b1=b1, b2=b2)
     checks.non_negative(eps=eps)
     slots = dict(mu=derived(_accumulators), nu=zeros())
-    return leafwise(_scale_by_sm3, ScaleBySM3State, slots, b1=average(b1), b2=average(b2), eps=eps)
+    return leafwise(
+        _scale_by_sm3, ScaleBySM3State, slots, b1=average(b1), weight=unless_zero(1 - b2), eps=eps
+    )
 
 
 def sm3(

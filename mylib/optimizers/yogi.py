@@ -12,23 +12,10 @@ from mylib._core.moments import (
     ema,
     subtract_square,
 )
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    ScalarOrSchedule,
-)
-from mylib._engine import (
-    average,
-    leafwise,
-    squares,
-    unless_zero,
-    zeros,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule
+from mylib._engine import average, leafwise, squares, unless_zero, zeros
 from mylib.optimizers.adam import ScaleByAdamState
-from mylib.transforms import (
-    chain,
-    scale_by_learning_rate,
-)
+from mylib.transforms import chain, scale_by_learning_rate
 
 
 def _scale_by_yogi(

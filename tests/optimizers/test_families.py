@@ -139,6 +139,20 @@ def test_adafactor_takes_a_stack_of_matrices_one_by_one():
         tx.update(grads[0, :, 0], tx.init(jnp.ones((4, 4))))
 
 
+@pytest.mark.parametrize("tx", [mylib.scale_by_distance_over_gradients(0.0), mylib.sm3(0.1)])
+def test_a_large_leaf_takes_its_own_path_to_the_same_result(tx):
+    # Tiling changes no maximum, and cancels out of a distance over a gradient.
+    update, results = jax.jit(tx.update), []
+    for tiles in (1, 1), (40, 40):
+        state, history = tx.init(np.tile(START, tiles)), []
+        for step, size in enumerate([1.0, 2.0, 1e25, 1.0]):
+            grad, param = (np.tile(normal((4, 3), seed=step + s) * size, tiles) for s in (0, 9))
+            updates, state = update(grad, state, param)
+            history.append(updates[:4, :3])
+        results.append(history)
+    assert_close(*results, 1e-4)
+
+
 def test_sm3_covers_every_axis():
     grads, reference = normal((4, 2, 3, 4)), ref.sm3(1)
     right = np.array([reference(g, None) for g in precise(grads)])

@@ -19,17 +19,9 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import (
-    counter,
-    shared,
-    staging,
-    zeros,
-)
+from mylib._engine import counter, shared, staging, zeros
 from mylib._engine.slots import store
-from mylib.transforms import (
-    apply_updates,
-    identity,
-)
+from mylib.transforms import apply_updates, identity
 
 Leaves = list[jax.Array]
 
@@ -42,6 +34,7 @@ class Line(NamedTuple):
     direction: Leaves
     value: jax.Array
     grad: Leaves  # As `jax.grad` gives it: not conjugated.
+    spare: Leaves | None  # The state's old gradient. A loop that starts from it saves a copy.
 
     def updates(self, step: jax.Array) -> Leaves:
         """The move to `step`."""
@@ -153,20 +146,19 @@ def line_search(
             )
 
         objective = _with_arguments(value_fn, extra_args)
+        origin, direction = take(params, "params"), take(updates, "updates")
+        old = take(state.grad, "state.grad") if keeps_grad else None
         with jax.numpy_dtype_promotion("standard"):
             line = _line(
                 lambda x: objective(put(x, params)),
-                take(params, "params"),
-                take(updates, "updates"),
+                origin,
+                direction,
                 value,
                 take(grad, "grad"),
+                old,
             )
             outcome, info = _run(search, line, state.learning_rate)
-            stored = (
-                put(store(outcome.grad, take(state.grad, "state.grad")), state.grad)
-                if keeps_grad
-                else None
-            )
+            stored = put(store(outcome.grad, old), state.grad) if keeps_grad else None
             scalars = store(
                 (outcome.step, outcome.value, tuple(info)), (*state[:2], tuple(state.info))
             )
@@ -186,12 +178,16 @@ def _with_arguments(value_fn: Callable[..., Any], extra: staging.Extra) -> Calla
 
 
 def _line(
-    objective: Callable[[Leaves], Any], origin: Leaves, direction: Leaves, value: Any, grad: Leaves
+    objective: Callable[[Leaves], Any],
+    origin: Leaves,
+    direction: Leaves,
+    value: Any,
+    grad: Leaves,
+    spare: Leaves | None,
 ) -> Line:
     dtype = dtypes.real(
         dtypes.wide(
-            jnp.result_type(float if isinstance(value, tuple) else value),
-            *(d.dtype for d in direction),
+            jnp.result_type(getattr(value, "dtype", np.float32)), *(d.dtype for d in direction)
         )
     )
 
@@ -201,10 +197,12 @@ def _line(
         return dtypes.cast(jnp.asarray(x), dtype)
 
     origin = [dtypes.cast(x, x.dtype) for x in origin]
-    grad = [dtypes.cast(jnp.conj(g), x.dtype) for g, x in zip(grad, origin, strict=True)]
+    grad, spare = store([jnp.conj(g) for g in grad], origin), spare and store(spare, origin)
     # Under `shard_map`, this zero makes the value vary wherever the direction does.
     value = scalar("value", value) + jnp.zeros_like(direction[0], dtype, shape=())
-    return Line(jax.jit(lambda x: scalar("value_fn", objective(x))), origin, direction, value, grad)
+    return Line(
+        jax.jit(lambda x: scalar("value_fn", objective(x))), origin, direction, value, grad, spare
+    )
 
 
 def _run(search: Callable[..., Any], line: Line, last_step: jax.Array) -> tuple[Outcome, Any]:
@@ -213,9 +211,9 @@ def _run(search: Callable[..., Any], line: Line, last_step: jax.Array) -> tuple[
     # A step of 0 could never grow again.
     last_step = line.filled(jax.lax.stop_gradient(jnp.where(last_step == 0, 1, last_step)))
     outcome, info = jax.lax.stop_gradient(search(still, last_step))
-    point = line.point(outcome.step) if isinstance(outcome.value, jax.core.Tracer) else None
-    if point is None:
+    if not isinstance(outcome.value, jax.core.Tracer):
         return outcome, info
+    point = line.point(outcome.step)
     fresh = (
         (line.objective(point), None)
         if outcome.grad is None

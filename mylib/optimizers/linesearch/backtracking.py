@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    Updates,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, Updates
 from mylib.optimizers.linesearch._line import Line, Outcome, choose, line_search, report, shortfall
 
 
@@ -66,7 +62,6 @@ def scale_by_backtracking_linesearch(
 
     def search(line: Line, last_step: jax.Array) -> tuple[Outcome, BacktrackingLinesearchInfo]:
         slope, ceiling = line.slope(line.grad), line.value + rtol * jnp.abs(line.value)
-        start = Outcome(line.filled(0), line.value, line.grad if store_grad else None)
 
         def goes_on(info: BacktrackingLinesearchInfo) -> jax.Array:
             may_retry = info.num_linesearch_steps <= max_backtracking_steps
@@ -81,16 +76,22 @@ def scale_by_backtracking_linesearch(
                 jax.vjp(line.objective, point) if store_grad else (line.objective(point), None)
             )
             error = line.filled(shortfall(value - ceiling - slope_rtol * step * slope))
-            info, grad = BacktrackingLinesearchInfo(count + 1, error), None
-            if pullback is not None:  # Only the last trial pays for a gradient.
-                grad = jax.lax.cond(
-                    goes_on(info), lambda: last.grad, lambda: pullback(jnp.ones_like(value))[0]
-                )
-            return Outcome(step, line.filled(value), grad), info
+            info = BacktrackingLinesearchInfo(count + 1, error)
 
+            def settle() -> Outcome:
+                stay = Outcome(line.filled(0), line.value, line.grad if store_grad else None)
+                grad = pullback and pullback(jnp.ones_like(value))[0]
+                return choose(jnp.isfinite(error), Outcome(step, line.filled(value), grad), stay)
+
+            def go_on() -> Outcome:
+                return jax.tree.map(jnp.zeros_like, last)._replace(step=step)
+
+            # Only the last trial pays for a gradient.
+            return jax.lax.cond(goes_on(info), go_on, settle), info
+
+        start = Outcome(line.filled(0), line.value, line.spare)
         info = BacktrackingLinesearchInfo(line.filled(0, jnp.int32), line.filled(jnp.inf))
         outcome, info = jax.lax.while_loop(lambda c: goes_on(c[1]), attempt, (start, info))
-        outcome = choose(jnp.isfinite(info.decrease_error), outcome, start)
         if verbose:
             report(info.decrease_error > atol, name, line, outcome.step, info)
         return outcome, info

@@ -7,11 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib import tree
-from mylib._core.types import (
-    OptState,
-    Params,
-    Updates,
-)
+from mylib._core.types import OptState, Params, Updates
 
 
 def value_and_grad_from_state(

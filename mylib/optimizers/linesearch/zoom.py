@@ -11,11 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mylib._core import checks
-from mylib._core.types import (
-    GradientTransformationExtraArgs,
-    Scalar,
-    Updates,
-)
+from mylib._core.types import GradientTransformationExtraArgs, Scalar, Updates
 from mylib.optimizers.linesearch._line import Line, Outcome, choose, line_search, report, shortfall
 
 
@@ -143,6 +139,7 @@ def scale_by_zoom_linesearch(
 
     def search(line: Line, last_step: jax.Array) -> tuple[Outcome, ZoomLinesearchInfo]:
         start = _Trial(line.filled(0), line.value, line.slope(line.grad))
+        stay = Outcome(start.step, start.value, line.grad)
         guess = last_step if initial_guess_strategy == "keep" else 1
 
         def attempt(so_far: _Search) -> _Search:
@@ -156,6 +153,7 @@ def scale_by_zoom_linesearch(
 
             decreases = decrease_error <= tol
             passes, is_safe = decreases & (curvature_error <= tol), so_far.is_safe | decreases
+            outcome = choose(jnp.isfinite(decrease_error), Outcome(step, trial.value, grad), stay)
             keeps = passes | ~so_far.is_safe | (decreases & (value <= so_far.kept.value))
             bracket = so_far.bracket.narrowed(
                 trial, ~decreases | ((value >= low.value) & (count > 0))
@@ -164,23 +162,17 @@ def scale_by_zoom_linesearch(
             is_pinned = is_safe & (jnp.abs(high.step - low.step) <= stepsize_precision)
             return _Search(
                 bracket,
-                choose(keeps, Outcome(step, trial.value, grad), so_far.kept),
+                choose(keeps, outcome, so_far.kept),
                 is_safe,
                 passes | is_capped | is_pinned | (count + 1 >= max_linesearch_steps),
                 ZoomLinesearchInfo(count + 1, decrease_error, curvature_error),
             )
 
-        far, no, stay = (
-            line.filled(jnp.inf),
-            line.filled(False, bool),
-            Outcome(*start[:2], line.grad),
-        )
+        far, no = line.filled(jnp.inf), line.filled(False, bool)
         bracket = _Bracket(start, _Trial(far, far, far), start)
-        first = _Search(
-            bracket, stay, no, no, ZoomLinesearchInfo(line.filled(0, jnp.int32), far, far)
-        )
-        _, kept, is_safe, _, info = jax.lax.while_loop(lambda s: ~s.is_over, attempt, first)
-        outcome = choose(is_safe | jnp.isfinite(info.decrease_error), kept, stay)
+        info = ZoomLinesearchInfo(line.filled(0, jnp.int32), far, far)
+        first = _Search(bracket, stay._replace(grad=line.spare), no, no, info)
+        _, outcome, _, _, info = jax.lax.while_loop(lambda s: ~s.is_over, attempt, first)
         if verbose:
             report(jnp.maximum(*info[1:]) > tol, name, line, outcome.step, info)
         return outcome, info
