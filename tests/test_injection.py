@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 
 import mylib
+from mylib.optimizers import matrix
 from tests.support import assert_close, random_tree, train, types, updates_for
 
 inject = mylib.inject_hyperparams
 OPTIMIZERS = {
-    name: function
-    for module in (mylib, mylib.contrib)
+    f"contrib.{name}" if module is mylib.contrib else name: function
+    for module in (mylib, matrix, mylib.contrib)
     for name, function in vars(module).items()
     if callable(function) and not isinstance(function, type) and hasattr(function, "__code__")
     if "GradientTransformation" in str(inspect.signature(function).return_annotation)
     if "learning_rate" in (parameters := inspect.signature(function).parameters)
-    if all(p.default is not p.empty or n == "learning_rate" for n, p in parameters.items())
+    if all(
+        p.default is not p.empty for p in list(parameters.values())[1:] if p.kind < p.VAR_KEYWORD
+    )
 }
 
 
@@ -79,6 +82,7 @@ def test_only_numbers_and_schedules_are_injected():
         steps=1e4,
         shape_fn=lambda step: 1.0,
         dtype=jnp.bfloat16,
+        block_size=64,
         mode="fast",
         key=jax.random.key(0),
         raw_key=jax.random.PRNGKey(0),

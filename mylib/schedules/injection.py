@@ -88,7 +88,7 @@ def inject_hyperparams(
 
     The other arguments reach the factory as they are: flags, strings, dtypes, keys, trees, masks,
     labels, functions that are not schedules, and integers that the factory declares as such, by an
-    annotation or a default.
+    annotation or a default, or takes through `**options`.
 
     Args:
       inner_factory: A function that builds a transformation.
@@ -121,9 +121,8 @@ def inject_hyperparams(
         others = bound.arguments.pop(rest.name) if rest else {}
         live = {}
         for name, value in (bound.arguments | others).items():
-            parameter = declared.get(name) or inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY
-            )
+            # What the factory hands on through `**options` is declared somewhere out of sight.
+            parameter = declared[name] if name not in others else _hidden(name)
             if name not in static and (found := _as_hyperparameter(parameter, value)) is not None:
                 live[name] = found
 
@@ -136,6 +135,11 @@ def inject_hyperparams(
         return _injected(build, live, hyperparam_dtype)
 
     return factory
+
+
+def _hidden(name: str) -> inspect.Parameter:
+    """A parameter whose integer default keeps an integer value, such as a size, as it is."""
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=0)
 
 
 def _as_hyperparameter(parameter: inspect.Parameter, value: Any) -> Any:
