@@ -43,6 +43,15 @@ def varying_like(tree: Tree, x: jax.Array) -> Tree:
     return jax.tree.map(lambda leaf: leaf + jnp.zeros_like(x, leaf.dtype, shape=()), tree)
 
 
+def placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new`, which on an Auto mesh the compiler will lay out as it does `old`."""
+    mesh = jax.typeof(old).sharding.mesh
+    if not mesh.auto_axes or mesh.size == 1:
+        return new
+    # The operands of an elementwise operation are given one layout.
+    return jnp.where(jax.lax.optimization_barrier(True), new, old)
+
+
 def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
     """Leaves the layout inside `function` to the compiler. Its results are laid out as `like` is.
 

@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 
 from mylib._core import dtypes, meshes, paths
 from mylib._core.types import (
@@ -203,9 +202,4 @@ def _run_stack(
     new_factors = store(results.get("factors"), factors)
     if not is_active.all():
         new_factors = jax.tree.map(unless_idle, new_factors, factors)
-    return jax.tree.map(_placed_like, (store(new, old), new_factors), (old, factors))
-
-
-def _placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
-    mesh = jax.typeof(old).sharding.mesh
-    return shard_alike(new, old)[0] if mesh.auto_axes and mesh.size > 1 else new
+    return jax.tree.map(meshes.placed_like, (store(new, old), new_factors), (old, factors))

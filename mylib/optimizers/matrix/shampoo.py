@@ -94,10 +94,10 @@ def _shampoo(
 
 def scale_by_shampoo(
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    root: int = 4,
+    root: int = 2,
     damping: Scalar = 1e-4,
     refresh_every: int = 10,
     block_size: int = 1024,
@@ -112,7 +112,7 @@ def scale_by_shampoo(
       b1: The decay of the average gradient `mu`.
       b2: The decay of `L`, `R` and Adam's second moment.
       eps: Adam's.
-      root: The order of the roots.
+      root: The order of the roots. The first paper has 4, which trains more slowly.
       damping: Added to the eigenvalues, relative to their mean.
       refresh_every: The steps between new roots. Each of the first so many has them too.
       block_size: A longer side is cut into equal blocks.
@@ -141,7 +141,7 @@ def scale_by_shampoo(
 def shampoo(
     learning_rate: ScalarOrSchedule,
     b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 1e-4,

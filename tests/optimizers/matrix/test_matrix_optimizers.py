@@ -31,7 +31,7 @@ TWINS = {
         lambda g: ref.soap(g, 0.8, 0.9, 0.7, 0, 3, kl=True),
     ),
     "shampoo": (
-        lambda: mylib.scale_by_shampoo(0.8, 0.9, 0.0, damping=1e-2, refresh_every=3),
+        lambda: mylib.scale_by_shampoo(0.8, 0.9, 0.0, root=4, damping=1e-2, refresh_every=3),
         lambda g: ref.shampoo(g, 0.8, 0.9, 0, 1e-2, 3),
     ),
     "kron": (
