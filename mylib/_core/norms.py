@@ -97,7 +97,7 @@ def _by_second_pass(leaf: jax.Array, total: jax.Array) -> _Scaled:
 
 @jax.jit
 def _in_one_pass(leaf: jax.Array) -> _Scaled:
-    total, factor = _sum_of_squares(leaf), _factor(leaf)
+    total, factor = _sum_of_squares(leaf), range_factor(leaf)
     shrunk, grown = (_sum_of_scaled_squares(leaf, scale) for scale in (1 / factor, factor))
     scale = _best_scale(total)
     return _root(jnp.where(scale < 1, shrunk, jnp.where(scale > 1, grown, total)), scale)
@@ -125,14 +125,14 @@ def _sum_of_scaled_squares(leaf: jax.Array, scale: jax.Array | float) -> jax.Arr
     return jnp.sum(scaled * jnp.minimum(scaled, jnp.finfo(leaf.dtype).max))
 
 
-def _factor(x: jax.Array) -> float:
+def range_factor(x: jax.Array) -> float:
     """A power of two that, or whose inverse, brings any sum of squares into range."""
     return 2.0 ** int(0.7 * jnp.finfo(x.dtype).maxexp)
 
 
 def _best_scale(total: jax.Array) -> jax.Array:
     """What to multiply a leaf by, given its plain sum of squares."""
-    one, factor = jnp.ones_like(total), _factor(total)
+    one, factor = jnp.ones_like(total), range_factor(total)
     may_have_underflowed = total < 2.0 ** int(-0.55 * jnp.finfo(total.dtype).maxexp)
     return jnp.where(jnp.isinf(total), 1 / factor, jnp.where(may_have_underflowed, factor, one))
 

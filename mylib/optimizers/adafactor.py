@@ -19,7 +19,7 @@ from mylib._core.moments import (
     root,
     square_of_scaled,
 )
-from mylib._core.norms import with_rescue
+from mylib._core.norms import range_factor, with_rescue
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -56,7 +56,7 @@ def _rms(x: jax.Array, axes: list[int], offset: Scalar = 0.0) -> list[jax.Array]
     plain = [root(mean + offset) for mean in means]
 
     def rescued() -> list[jax.Array]:
-        factor = 2.0 ** int(0.7 * jnp.finfo(x.dtype).maxexp)
+        factor = range_factor(x)
         shrunk = [mean_as(square_of_scaled(x, 1 / factor), s, forward_mode=True) for s in shapes]
         return [
             jnp.where(jnp.isinf(p), root(s) * factor, p) for p, s in zip(plain, shrunk, strict=True)

@@ -62,9 +62,9 @@ def test_the_direction_is_that_of_dense_bfgs_on_the_last_pairs(size):
 
 def test_lbfgs_solves_rosenbrocks_problem_to_double_precision(searcher, x64):
     def f(p):
-        return jnp.sum((1 - p["x"]) ** 2 + 100 * (p["y"] - p["x"] ** 2) ** 2)
+        return jnp.sum((1 - p["x"]) ** 2 + 100 * (p["value"] - p["x"] ** 2) ** 2)
 
-    start = {"x": jnp.array([0.0, -0.3]), "y": jnp.array([0.0, 0.5])}
+    start = {"x": jnp.array([0.0, -0.3]), "value": jnp.array([0.0, 0.5])}
     end, _ = minimise(mylib.lbfgs(linesearch=searcher), f, start, 120)
     assert_close(end, mylib.tree.ones_like(start), 1e-9)
 

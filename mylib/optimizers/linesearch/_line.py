@@ -118,9 +118,8 @@ def line_search(
     ) -> tuple[Updates, OptState]:
         staging.require_state(name, state_type, state)
         updates, _ = identity().update(updates, EmptyState(), params)  # For its checks and dtypes.
-        moves, structure = paths.flatten(updates, keep=paths.is_hollow)
-        active = [i for i, move in enumerate(moves) if dtypes.is_inexact(move)]
-        if not active:
+        moving = _Moving(name, updates)
+        if not moving.shapes:
             return updates, state
         given = dict(params=params, value=value, grad=grad, value_fn=value_fn)
         if missing := [key for key, argument in given.items() if argument is None]:
@@ -129,43 +128,47 @@ def line_search(
                 "update(grads, state, params, value=value, grad=grads, value_fn=objective)."
             )
 
-        def take(tree: Tree, called: str) -> Leaves:
-            leaves = paths.align(structure, tree, names=("updates", called))
-            for i in active:
-                if leaves[i] is None or jnp.shape(leaves[i]) != moves[i].shape:
-                    raise ValueError(
-                        f"{name}: {called} must have the update's shape {moves[i].shape} at "
-                        f"{paths.place(structure, i)}. Pass matching trees."
-                    )
-            return [jnp.asarray(leaves[i]) for i in active]
+        bound = _with_arguments(value_fn, extra_args)
 
-        def put(leaves: Leaves, tree: Tree) -> Tree:
-            new = dict(zip(active, leaves, strict=True))
-            return structure.unflatten(
-                new.get(i, x) for i, x in enumerate(structure.flatten_up_to(tree))
-            )
+        def objective(point: Leaves) -> Any:
+            return bound(moving.put(point, params))
 
-        objective = _with_arguments(value_fn, extra_args)
-        origin, direction = take(params, "params"), take(updates, "updates")
-        old = take(state.grad, "state.grad") if keeps_grad else None
+        origin, direction = moving.take(params, "params"), moving.take(updates, "updates")
+        old = moving.take(state.grad, "state.grad") if keeps_grad else None
         with jax.numpy_dtype_promotion("standard"):
-            line = _line(
-                lambda x: objective(put(x, params)),
-                origin,
-                direction,
-                value,
-                take(grad, "grad"),
-                old,
-            )
+            line = _line(objective, origin, direction, value, moving.take(grad, "grad"), old)
             outcome, info = _run(search, line, state.learning_rate)
-            stored = put(store(outcome.grad, old), state.grad) if keeps_grad else None
-            scalars = store(
-                (outcome.step, outcome.value, tuple(info)), (*state[:2], tuple(state.info))
+            return moving.put(line.updates(outcome.step), updates), state._replace(
+                learning_rate=store(outcome.step, state.learning_rate),
+                value=store(outcome.value, state.value),
+                grad=moving.put(store(outcome.grad, old), state.grad) if keeps_grad else None,
+                info=store(state.info._make(info), state.info),
             )
-            new_state = type(state)(*scalars[:2], stored, type(state.info)(*scalars[2]))
-            return put(line.updates(outcome.step), updates), new_state
 
     return GradientTransformationExtraArgs(init, update)
+
+
+class _Moving:
+    """The places where the updates hold floating-point numbers. Only these are searched along."""
+
+    def __init__(self, owner: str, updates: Updates) -> None:
+        leaves, self.structure = paths.flatten(updates, keep=paths.is_hollow)
+        self.shapes = {i: x.shape for i, x in enumerate(leaves) if dtypes.is_inexact(x)}
+        self.owner = owner
+
+    def take(self, tree: Tree, name: str) -> Leaves:
+        leaves = paths.align(self.structure, tree, names=("updates", name))
+        for i, shape in self.shapes.items():
+            if leaves[i] is None or jnp.shape(leaves[i]) != shape:
+                raise ValueError(
+                    f"{self.owner}: {name} must have the update's shape {shape} at "
+                    f"{paths.place(self.structure, i)}. Pass matching trees."
+                )
+        return [jnp.asarray(leaves[i]) for i in self.shapes]
+
+    def put(self, leaves: Leaves, tree: Tree) -> Tree:
+        new, old = dict(zip(self.shapes, leaves, strict=True)), self.structure.flatten_up_to(tree)
+        return self.structure.unflatten(new.get(i, x) for i, x in enumerate(old))
 
 
 def _with_arguments(value_fn: Callable[..., Any], extra: staging.Extra) -> Callable[[Params], Any]:
@@ -185,11 +188,8 @@ def _line(
     grad: Leaves,
     spare: Leaves | None,
 ) -> Line:
-    dtype = dtypes.real(
-        dtypes.wide(
-            jnp.result_type(getattr(value, "dtype", np.float32)), *(d.dtype for d in direction)
-        )
-    )
+    given = jnp.result_type(getattr(value, "dtype", np.float32))
+    dtype = dtypes.real(dtypes.wide(given, *(d.dtype for d in direction)))
 
     def scalar(name: str, x: Any) -> jax.Array:
         if not dtypes.is_numeric(x) or jnp.ndim(x) or jnp.iscomplexobj(x):
@@ -214,11 +214,10 @@ def _run(search: Callable[..., Any], line: Line, last_step: jax.Array) -> tuple[
     if not isinstance(outcome.value, jax.core.Tracer):
         return outcome, info
     point = line.point(outcome.step)
-    fresh = (
-        (line.objective(point), None)
-        if outcome.grad is None
-        else jax.value_and_grad(line.objective)(point)
-    )
+    if outcome.grad is None:
+        fresh = line.objective(point), None
+    else:
+        fresh = jax.value_and_grad(line.objective)(point)
     return Outcome(outcome.step, *_with_derivative_of(fresh, outcome[1:])), info
 
 

@@ -23,12 +23,14 @@ def value_and_grad_from_state(
     def value_and_grad(
         params: Params, *fn_args: Any, state: OptState, **fn_kwargs: Any
     ) -> tuple[jax.Array, Updates]:
-        value, grad = tree.get(state, "value"), tree.get(state, "grad")
-        if value is None or grad is None:
+        # `tree.get` would also find the parameters called "value", as in an attention layer.
+        found = list(filter(_holds_results, jax.tree.leaves(state, is_leaf=_holds_results)))
+        if len(found) != 1:
             raise ValueError(
-                "state holds no value and gradient. End the optimizer with "
+                f"state must hold one value and gradient, but holds {len(found)}. Use one "
                 "scale_by_zoom_linesearch, or scale_by_backtracking_linesearch(store_grad=True)."
             )
+        value, grad = found[0].value, found[0].grad
 
         def stored() -> tuple[jax.Array, Updates]:
             return jnp.asarray(value), tree.cast_like(grad, params)
@@ -43,3 +45,7 @@ def value_and_grad_from_state(
         return stored() if is_known else computed()
 
     return value_and_grad
+
+
+def _holds_results(node: Any) -> bool:
+    return {"value", "grad"} <= set(getattr(node, "_fields", ())) and node.grad is not None
