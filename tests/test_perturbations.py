@@ -25,6 +25,11 @@ def test_derivatives_in_x_and_sigma_are_unbiased():
     assert_allclose(jax.jit(jax.hessian(mean_square))(v), 2 * jnp.eye(2), atol=0.4)
 
 
+def test_the_gradient_of_a_jitted_estimate():
+    smooth = jax.jit(make_perturbed_fun(jnp.sum, 10_000, 1.0, use_baseline=False))
+    assert_allclose(jax.grad(smooth, 1)(KEY, jnp.zeros(2)), 1, atol=0.2)
+
+
 def test_no_noise_is_refused():
     with pytest.raises(ValueError, match="sigma must be"):
         make_perturbed_fun(jnp.square, sigma=0)

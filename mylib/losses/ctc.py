@@ -99,7 +99,7 @@ def ctc_loss_with_forward_probs(
     last, tables = jax.lax.scan(advance, start, frames)
     on_blank, on_label = tables
     final = spelled(*last)
-    loss = -jnp.take_along_axis(final, jnp.sum(~is_padding, 1, keepdims=True), 1)[:, 0]
     # Rounding can take a probability near 1 above it.
-    loss -= jax.lax.stop_gradient(jnp.minimum(loss, 0))
+    final -= jax.lax.stop_gradient(jnp.maximum(final, 0))
+    loss = -jnp.take_along_axis(final, jnp.sum(~is_padding, 1, keepdims=True), 1)[:, 0]
     return loss * jnp.where(is_valid, 1, jnp.nan), on_blank.at[-1:].set(final), on_label

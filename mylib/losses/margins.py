@@ -17,6 +17,8 @@ from mylib._core.arrays import compiled
 from mylib.linalg import reduce_max
 from mylib.losses._operands import by_label, times, vectors
 
+_Pair = tuple[jax.Array, jax.Array]
+
 
 def _is_label(x: jax.Array, label: jax.Array) -> jax.Array:
     return jax.lax.broadcasted_iota(label.dtype, x.shape, x.ndim - 1) == label
@@ -26,39 +28,43 @@ def _at(x: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.take_along_axis(x, label, axis=-1, mode="clip")
 
 
-def _worst_violation(margin: float, x: jax.Array, label: jax.Array) -> jax.Array:
+def _from_best(solve: Callable[..., _Pair]) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """A loss from a function that also gives the best output. Less the label, that is the slope."""
+    loss = jax.custom_jvp(lambda x, label: solve(x, label)[0])
+
+    @loss.defjvp
+    def push_forward(primals: tuple, tangents: tuple) -> _Pair:
+        value, best = solve(*primals)
+        return value, jnp.sum((best - _is_label(*primals).astype(best.dtype)) * tangents[0], -1)
+
+    return loss
+
+
+def _worst_violation(margin: float, x: jax.Array, label: jax.Array) -> _Pair:
     # The margin comes last, as a large score would round it away.
     violations = jnp.where(_is_label(x, label), 0, (x - _at(x, label)) + margin)
-    return reduce_max(violations, -1, forward_mode=True)
+    worst = reduce_max(violations, -1, forward_mode=True)
+    wins = (violations == worst[..., None]).astype(x.dtype)
+    return worst, wins / wins.sum(-1, keepdims=True)
+
+
+def _sparsemax(x: jax.Array, label: jax.Array) -> _Pair:
+    excess = simplex.excess(x, 1.0)
+    best = simplex.positive_part(excess)
+    error = best - _is_label(x, label).astype(x.dtype)
+    return jnp.sum(error * error, -1) / 2 + jnp.maximum(-_at(excess, label)[..., 0], 0), best
 
 
 @compiled()
 def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """How far the label's score is from leading all others by 1. Crammer and Singer, 2001."""
-    return by_label(functools.partial(_worst_violation, 1.0), scores, labels)
+    return by_label(_from_best(functools.partial(_worst_violation, 1.0)), scores, labels)
 
 
 @compiled()
 def multiclass_perceptron_loss(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """`max(scores) - scores[label]` along the last axis."""
-    return by_label(functools.partial(_worst_violation, 0.0), scores, labels)
-
-
-def _sparsemax_and_slope(x: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
-    excess = simplex.excess(x, 1.0)
-    error = simplex.positive_part(excess) - _is_label(x, label).astype(x.dtype)
-    return jnp.sum(error * error, -1) / 2 + jnp.maximum(-_at(excess, label)[..., 0], 0), error
-
-
-@jax.custom_jvp
-def _sparsemax(x: jax.Array, label: jax.Array) -> jax.Array:
-    return _sparsemax_and_slope(x, label)[0]
-
-
-@_sparsemax.defjvp
-def _sparsemax_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    loss, slope = _sparsemax_and_slope(*primals)
-    return loss, jnp.sum(slope * tangents[0], -1)
+    return by_label(_from_best(functools.partial(_worst_violation, 0.0)), scores, labels)
 
 
 @compiled()
@@ -67,7 +73,7 @@ def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> jax.Array
 
     Martins and Astudillo, 2016, arXiv:1602.02068.
     """
-    return by_label(_sparsemax, scores, labels)
+    return by_label(_from_best(_sparsemax), scores, labels)
 
 
 def make_fenchel_young_loss(max_fun: Callable[..., ArrayLike]) -> Callable[..., jax.Array]:

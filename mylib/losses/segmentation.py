@@ -7,7 +7,6 @@ from jax.typing import ArrayLike
 from mylib._core import checks
 from mylib._core.arrays import Restore, compiled, floats, nonzero
 from mylib._core.types import Scalar
-from mylib.linalg._exponentials import SOFTMAX
 from mylib.losses._operands import Axis, axes_of, mismatch
 
 _REDUCTIONS = {"mean": lambda x: x.mean(-1), "sum": lambda x: x.sum(-1), "none": lambda x: x}
@@ -90,12 +89,19 @@ def _tversky(
     are_logits: bool,
     axis: Axis,
 ) -> jax.Array:
-    if are_logits:
-        x = jax.nn.sigmoid(x) if x.shape[-1] == 1 else SOFTMAX(x, (x.ndim - 1,), True)
     axes = tuple(range(1, x.ndim - 1)) if axis is None else axes_of(axis, x.ndim)
-    # Summed entry by entry, the errors do not cancel against the hits when they are few.
-    errors = jnp.sum(alpha * x * (1 - y) + beta * y * (1 - x), axes)
-    return errors / nonzero(jnp.sum(x * y, axes) + errors + smooth)
+    shape = [size for i, size in enumerate(x.shape) if i not in axes]
+    if x.shape[-1] == 1:
+        # Sums are several times slower with a last axis of size 1.
+        axes = tuple(i for i in axes if i != x.ndim - 1)
+        x, y = jax.nn.sigmoid(x[..., 0]) if are_logits else x[..., 0], y[..., 0]
+    elif are_logits:
+        # For a few classes, this is twice as fast as the softmax that allows infinities.
+        limit = jnp.finfo(x.dtype).max / 2
+        x = jax.nn.softmax(jnp.where(jnp.isinf(x), jnp.sign(x) * limit, x))
+    hits = jnp.sum(x * y, axes)
+    errors = alpha * (x.sum(axes) - hits) + beta * (y.sum(axes) - hits)
+    return (errors / nonzero(hits + errors + smooth)).reshape(shape)
 
 
 def binary_dice_loss(

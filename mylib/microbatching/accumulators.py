@@ -64,7 +64,9 @@ def accumulate(
             return kind
         if kind is AccumulationType.CONCAT:
             return jax.tree.map(lambda like: _concatenation(like, count), part)
-        return jax.tree.map(lambda like: _reduction(kind, like, real), part)
+        return jax.tree.map(
+            lambda like: _reduction(kind, like, jnp.maximum(real, min(count, 1))), part
+        )
 
     parts = jax.tree.map(resolve, accumulator, shapes)
 
@@ -84,7 +86,7 @@ def _checked(kind: Any) -> AccumulationType | Accumulator:
     return kind
 
 
-def _reduction(kind: AccumulationType, like: Any, real: Any) -> Accumulator:
+def _reduction(kind: AccumulationType, like: Any, divisor: jax.Array) -> Accumulator:
     is_float = dtypes.is_inexact(like)
     if not is_float and kind is not AccumulationType.SUM:
         raise ValueError(
@@ -100,7 +102,7 @@ def _reduction(kind: AccumulationType, like: Any, real: Any) -> Accumulator:
 
     def finalize(total: jax.Array) -> jax.Array:
         if kind is AccumulationType.MEAN:
-            total /= jnp.maximum(real, 1).astype(dtype)
+            total /= divisor.astype(dtype)
         return total.astype(like.dtype) if is_float else total
 
     return Accumulator(lambda x: jnp.zeros_like(x, dtype), update, finalize, lambda x: x)

@@ -119,7 +119,8 @@ def microbatch(
         count = sizes.pop() // microbatch_size
         real: Any = count if num_real_microbatches is None else num_real_microbatches
         real = jnp.minimum(real, count) if isinstance(real, jax.Array) else min(real, count)
-        return accumulate(accumulator, result_of, count, real)
+        with jax.named_scope(f"{count}_microbatches"):
+            return accumulate(accumulator, result_of, count, real)
 
     return in_parts
 
@@ -164,6 +165,7 @@ def micro_vmap(
             args, kwargs = structure.unflatten(now.values())
             return fun(*args, **kwargs)
 
+        @jax.named_scope("micro_vmap_step")
         def on_microbatch(*values: Any) -> Tree:
             return aggregate(accumulator, vmap_fn(on_example, tuple(axes.values()), 0)(*values))
 
@@ -215,6 +217,7 @@ def micro_grad(
         given: dict[Any, Any] = dict(enumerate(args))
         places = [_place(fun, n, len(args), given) for n in _several(batch_argnums)]
 
+        @jax.named_scope("micro_grad_step")
         def on_example(*example: Tree) -> tuple[Tree, Aux]:
             if keep_batch_dim:
                 example = jax.tree.map(lambda x: x[None], example)

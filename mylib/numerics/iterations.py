@@ -188,7 +188,9 @@ def nnls(
     a = a / peak  # So that its square is in range.
     is_tall = len(a) >= a.shape[1]
     gram = matmul(a.T, a) if is_tall else matmul(a, a.T)
-    top = power_iteration(jax.lax.stop_gradient(gram))[0] if L is None else L / peak / peak
+    # A rough estimate will do, since steps up to a third too long are stable.
+    fixed = jax.lax.stop_gradient(gram)
+    top = power_iteration(fixed, num_iters=24)[0] if L is None else L / peak / peak
     rate, pull = 1 / nonzero(top), matmul(a.T, target)
 
     def step(_: Any, state: tuple) -> tuple:

@@ -105,9 +105,10 @@ def make_perturbed_fun(
             z = random_like(key, fixed, noise.sample)
             point = jax.tree.map(lambda a, b, c: like(c, a + fixed_sigma * b), fixed, z, x)
             densities = jax.tree.leaves(jax.tree.map(log_density, wide, fixed, z))
-            return fun(point), _growth(sum(densities, jnp.zeros(())))
+            return fun(point), sum(densities, jnp.zeros(()))
 
-        outputs, growth = jax.vmap(evaluate)(jax.random.split(key, num_samples))
+        outputs, log_densities = jax.vmap(evaluate)(jax.random.split(key, num_samples))
+        growth = _growth(log_densities)
 
         def average(samples: jax.Array, baseline: Any = 0.0) -> jax.Array:
             values = dtypes.widen(samples)
