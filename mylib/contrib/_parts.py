@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from mylib._core import norms
 from mylib._core.moments import Decay, decay_at
 from mylib._core.types import (
     GradientTransformation,
@@ -17,7 +16,7 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import each, staging
+from mylib._engine import staging
 from mylib._engine.slots import SharedSlot
 
 
@@ -34,11 +33,6 @@ def total(terms: Sequence[jax.Array]) -> jax.Array:
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
     """The inner product, with a complex number taken as two real ones."""
     return jnp.sum((jnp.conj(a) * b).real)
-
-
-def distance(first: list[jax.Array], second: list[jax.Array]) -> jax.Array:
-    """The Euclidean distance between two lists of leaves."""
-    return norms.norm(each(jnp.subtract, first, second))
 
 
 def ratio(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -15,7 +15,6 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import copy_of_params, filled, leafwise, zeros
-from mylib.contrib._parts import ratio
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
@@ -37,9 +36,10 @@ def _scale_by_cocob(
     largest = jnp.maximum(state.scale, jnp.abs(grad))
     sizes = state.subgradients + jnp.abs(grad)
     reward = jnp.maximum(state.reward - (jnp.conj(grad) * bet).real, 0)
-    # In units of the largest gradient, since the paper's products of two would overflow.
-    unit = ratio(jnp.ones_like(largest), largest)
-    new_bet = outcomes * unit * (1 + reward * unit) / jnp.maximum(1 + sizes * unit, alpha)
+    # Two ratios, since the paper's products of two gradients would overflow.
+    unit, share = jnp.maximum(largest, jnp.finfo(largest.dtype).tiny), 1 / jnp.maximum(alpha, 1)
+    stake = (largest + reward) * share / jnp.maximum((largest + sizes) * share, unit)
+    new_bet = outcomes / unit * stake
     fields = dict(cumulative_gradients=outcomes, scale=largest, subgradients=sizes, reward=reward)
     return new_bet - bet, fields
 

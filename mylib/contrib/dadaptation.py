@@ -59,6 +59,10 @@ class ProdigyState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
 
 
+def _agreement(grad: jax.Array, v: jax.Array, s: jax.Array, *, eps: jax.Array) -> jax.Array:
+    return dot(grad, s / (root(v) + eps))
+
+
 def _dadapt_leaf(
     grad: jax.Array,
     m: jax.Array,
@@ -73,10 +77,9 @@ def _dadapt_leaf(
     eps: jax.Array,
     weight_decay: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    progress = dot(grad, s / (root(v) + eps))
     m, v, s = ema(m, rate * grad, b1), ema_of_square(v, grad, b2), ema(s, rate * grad, b3)
     update = -m / (root(v) + eps) - rate * weight_decay * decayed
-    return update, m, v, s, progress, jnp.sum(jnp.abs(s))
+    return update, m, v, s, jnp.sum(jnp.abs(s))
 
 
 def _dadapt_adamw(
@@ -89,11 +92,14 @@ def _dadapt_adamw(
     **hyper: Any,
 ) -> tuple[list[jax.Array], dict]:
     rate = state.estim_lr * learning_rate * hyper["b1"].debias / hyper["b2"].root_debias
+    progress = total(each(_agreement, grads, state.exp_avg_sq, state.grad_sum, eps=hyper["eps"]))
+    # Unless the new averages wait for that sum, XLA copies the old ones before it overwrites them.
+    hyper["b2"] = jax.tree.map(lambda x: jnp.where(jnp.isnan(progress), progress, x), hyper["b2"])
     b3 = _square_root(hyper["b2"])
     slots = state.exp_avg, state.exp_avg_sq, state.grad_sum
     rows = each(_dadapt_leaf, grads, *slots, decayed, b3=b3, rate=rate, **hyper)
-    updates, m, v, s, progress, sizes = columns(rows, 6)
-    numerator = ema(state.numerator_weighted, rate * total(progress), b3)
+    updates, m, v, s, sizes = columns(rows, 5)
+    numerator = ema(state.numerator_weighted, rate * progress, b3)
     estimate = jnp.maximum(state.estim_lr, ratio(numerator, b3.weight * total(sizes)))
     fields = dict(exp_avg=m, exp_avg_sq=v, grad_sum=s)
     return updates, dict(fields, estim_lr=estimate, numerator_weighted=numerator)
@@ -183,7 +189,9 @@ def _prodigy(
     m, v, s, progress, sizes = columns(rows, 5)
     numerator = (1 - b3.weight) * state.numerator_weighted + d / d0 * rate * total(progress)
     estimate = jnp.maximum(d, coefficient * ratio(numerator, total(sizes)))
-    updates = each(_prodigy_step, m, v, decayed, rate=rate, eps=d * eps, weight_decay=weight_decay)
+    updates = each(
+        _prodigy_step, m, v, decayed, rate=rate, eps=estimate * eps, weight_decay=weight_decay
+    )
     fields = dict(exp_avg=m, exp_avg_sq=v, grad_sum=s)
     return updates, dict(fields, estim_lr=estimate, numerator_weighted=numerator)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, dtypes, norms
-from mylib._core.moments import add_square, root
+from mylib._core.moments import abs_square, add_square, root
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -18,7 +18,7 @@ from mylib._core.types import (
     ScalarOrSchedule,
 )
 from mylib._engine import copy_of_params, each, shared, treewise
-from mylib.contrib._parts import computed, distance
+from mylib.contrib._parts import computed, total
 from mylib.transforms import add_decayed_weights, chain, identity, scale_by_learning_rate
 from mylib.transforms.clipping import rescale
 
@@ -42,6 +42,21 @@ class DoWGState(NamedTuple):
     estim_sq_dist: jax.Array
 
 
+def _squared_gap(param: jax.Array, start: jax.Array) -> jax.Array:
+    return jnp.sum(abs_square(param - start))
+
+
+def _distance(params: list[jax.Array], starts: list[jax.Array]) -> jax.Array:
+    """Only an overflow pays for `norm`, which would store the differences."""
+    plain = total(each(_squared_gap, params, starts))
+    return norms.with_rescue(
+        jnp.isfinite(plain),
+        jnp.where(plain == 0, 0, root(plain)),
+        lambda: _norm_like(each(jnp.subtract, params, starts), plain),
+        sum(x.size for x in params),
+    )
+
+
 def _dog(
     grads: list[jax.Array],
     state: DoGState,
@@ -50,7 +65,7 @@ def _dog(
     first_rate: jax.Array | None,
     eps: jax.Array,
 ) -> tuple[list[jax.Array], dict]:
-    reach = jnp.maximum(state.max_dist, distance(params, state.init_params))
+    reach = jnp.maximum(state.max_dist, _distance(params, state.init_params))
     squares = add_square(state.sum_sq_norm_grads, _norm_like(grads, state.sum_sq_norm_grads))
     first, second = 1 / root(squares, eps.astype(squares.dtype)), reach
     if first_rate is not None:
@@ -111,7 +126,8 @@ def dog(
 def _dowg(
     grads: list[jax.Array], state: DoWGState, params: list[jax.Array], *, eps: jax.Array
 ) -> tuple[list[jax.Array], dict]:
-    squared_reach = jnp.maximum(state.estim_sq_dist, distance(params, state.init_params) ** 2)
+    gaps = each(_squared_gap, params, state.init_params)
+    squared_reach = jnp.maximum(state.estim_sq_dist, total(gaps))
     squares = state.weighted_sq_norm_grads
     squares = add_square(squares, (root(squared_reach) * norms.norm(grads)).astype(squares.dtype))
     updates = each(rescale, grads, first=1 / (root(squares) + eps), second=squared_reach)

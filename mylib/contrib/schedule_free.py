@@ -38,8 +38,9 @@ class ScheduleFreeState(NamedTuple):
 def _leaf(
     update: jax.Array, z: jax.Array, y: jax.Array, *, share: jax.Array, gain: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    # The change in y, with x eliminated. Forming x and then y again would round small steps away.
-    return share * (z - y) + gain * update, z + update
+    # The change in y, with x eliminated, since forming it divides by b1.
+    z += update
+    return share * (z - y) + gain * update, z
 
 
 def _schedule_free(
@@ -55,7 +56,7 @@ def _schedule_free(
     highest = jnp.maximum(state.max_lr, jnp.abs(learning_rate))
     weight_sum = state.weight_sum + highest**power
     share = ratio(highest**power, weight_sum)
-    rows = each(_leaf, updates, state.z, params, share=share, gain=rest + b1 * share)
+    rows = each(_leaf, updates, state.z, params, share=share, gain=rest * (1 - share))
     updates, z = columns(rows, 2)
     return updates, dict(b1=b1, weight_sum=weight_sum, max_lr=highest, z=z)
 

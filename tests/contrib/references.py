@@ -81,8 +81,8 @@ def prodigy(x, oracle, estim_lr0, weight_decay, safeguard_warmup, b1=0.9, b2=0.9
         m, v = b1 * m + (1 - b1) * d * g, b2 * v + (1 - b2) * (d * g) ** 2
         r = b3 * r + (1 - b3) * rate * d * g @ (start - x)
         s = b3 * s + (1 - b3) * (d if safeguard_warmup else rate) * d * g
-        x = x - rate * (m / (np.sqrt(v) + d * 1e-8) + weight_decay * x)
         d = max(d, r / norm(s, 1))
+        x = x - rate * (m / (np.sqrt(v) + d * 1e-8) + weight_decay * x)
         yield x
 
 

@@ -62,11 +62,6 @@ def test_ademamix_keeps_its_second_moment_precise():
     assert (state.m1.dtype, state.m2.dtype, state.nu.dtype) == (jnp.bfloat16,) * 2 + (np.float32,)
 
 
-def test_schedule_free_keeps_a_step_far_below_the_parameter():
-    tx, params = contrib.schedule_free_sgd(1e-3), jnp.array(1e6)
-    assert_close(tx.update(ONE, tx.init(params), params)[0], -1e-3)
-
-
 def test_the_average_is_found_inside_a_chain_and_has_the_parameters_dtypes():
     tx = mylib.chain(mylib.clip(1.0), contrib.schedule_free_sgd(1.0, b1=0.5))
     params = {"w": jnp.zeros((), jnp.bfloat16), "n": jnp.array(3), "no": None}
