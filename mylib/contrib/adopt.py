@@ -16,7 +16,7 @@ from mylib.transforms import chain, scale_by_learning_rate
 
 
 def _fourth_root(step: ArrayLike) -> jax.Array:
-    return jnp.asarray(step, float) ** 0.25
+    return jnp.sqrt(jnp.sqrt(jnp.asarray(step, float)))
 
 
 def _leaf(
