@@ -71,7 +71,7 @@ def scale_by_lion(
     checks.finite(smooth_beta=smooth_beta)
     checks.float_dtype(mu_dtype=mu_dtype)
     if mode not in ("hard", "smooth", "refined"):
-        raise ValueError(f'Unknown lion mode: {mode}. Use "hard", "smooth" or "refined".')
+        raise ValueError(f'mode must be "hard", "smooth" or "refined", but it is {mode!r}.')
     return leafwise(
         _scale_by_lion,
         ScaleByLionState,

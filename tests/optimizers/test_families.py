@@ -167,12 +167,12 @@ def test_sm3_covers_every_axis():
         (lambda: mylib.adafactor(eps=-1), "epsilon"),
         (lambda: mylib.adan(0.1, b3=1), "b3"),
         (lambda: mylib.amsgrad(0.1, mu_dtype=int), "mu_dtype"),
-        (lambda: mylib.scale_by_lion(mode="soft"), "mode: soft"),
+        (lambda: mylib.scale_by_lion(mode="soft"), "mode"),
         (lambda: mylib.polyak_sgd(variant="max"), "variant"),
         (lambda: mylib.rprop(schedule), "learning_rate"),
         (lambda: mylib.sm3(0.1, 1.5), "momentum"),
     ],
 )
 def test_bad_hyperparameters_are_named(build, named):
-    with pytest.raises(ValueError, match=named):
+    with pytest.raises(ValueError, match=f"^{named} must"):
         build()
