@@ -97,9 +97,9 @@ def ctc_loss_with_forward_probs(
     start = nowhere.at[:, 0].set(0), nowhere[:, 1:]
     frames = log_p.swapaxes(0, 1), skipped.swapaxes(0, 1)
     last, tables = jax.lax.scan(advance, start, frames)
-    on_blank, on_label = tables
-    final = spelled(*last)
     # Rounding can take a probability near 1 above it.
-    final -= jax.lax.stop_gradient(jnp.maximum(final, 0))
+    on_blank, on_label, final = (
+        table - jax.lax.stop_gradient(jnp.maximum(table, 0)) for table in (*tables, spelled(*last))
+    )
     loss = -jnp.take_along_axis(final, jnp.sum(~is_padding, 1, keepdims=True), 1)[:, 0]
     return loss * jnp.where(is_valid, 1, jnp.nan), on_blank.at[-1:].set(final), on_label

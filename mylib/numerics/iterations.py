@@ -83,7 +83,7 @@ def _dominant(
         count, _, v, _ = state
         w = divided(multiply(v), gain)
         value = tree.vdot(v, w)
-        residual = jax.tree.map(lambda x, y: y - value.astype(x.dtype) * x, v, w)
+        residual = jax.tree.map(lambda x, y: y - value * x, v, w)
         is_off = tree.norm(residual, squared=True) > (tolerance * jnp.abs(value)) ** 2
         size = jnp.sqrt(tree.norm(w, squared=True))
         return count + 1, value, tree.where(size == 0, v, divided(w, size)), is_off
