@@ -1,5 +1,6 @@
 """The top-level names that Optax does not have."""
 
+from mylib import rules, testing
 from mylib._engine.placement import state_shardings
 from mylib._engine.views import MatrixAxes
 from mylib._inspection.describing import describe

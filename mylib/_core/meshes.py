@@ -65,24 +65,43 @@ def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(*args)
 
 
-def divided(function: Callable[[Tree, Tree], Tree], stacks: Tree, common: Tree) -> Tree:
-    """`function(stacks, common)`, with each device taking its share of the stacks' first axis."""
-    mesh = mesh_of(stacks)
-    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+def divided(
+    function: Callable[[Tree, Tree, Tree], Tree], moved: Tree, kept: Tree, common: Tree
+) -> Tree:
+    """Gives each device a share of some stacks of matrices.
+
+    Args:
+      function: Maps the three trees to a pair like `moved` and `kept`.
+      moved: Stacks whose every matrix is spread over the devices.
+      kept: Stacks that each device holds whole matrices of, if their number allows.
+      common: What every device needs all of.
+    """
+    mesh = mesh_of(moved)
+    axes, count = mesh.auto_axes, len(jax.tree.leaves(moved)[0])
+    devices = math.prod(mesh.shape[axis] for axis in axes)
     if devices == 1:
-        return function(stacks, common)
-    count = len(jax.tree.leaves(stacks)[0])
+        return function(moved, kept, common)
 
     def padded(x: jax.Array) -> jax.Array:
         # Copies of a real entry, since zeros need not be a valid state.
         return jnp.concatenate([x, jnp.repeat(x[:1], -count % devices, axis=0)])
 
-    share = PartitionSpec(mesh.auto_axes)
-    results = jax.shard_map(
+    def sliced(x: jax.Array) -> jax.Array:
+        # From here one all-to-all makes whole matrices. The compiler would gather the stack.
+        side = 1 if x.shape[1] % devices == 0 else 2
+        spec = fitted([None] * side + [axes], x.shape, mesh)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    def exchange(moved: Tree, kept: Tree) -> tuple[Tree, Tree]:
+        return jax.tree.map(sliced, moved), jax.tree.map(sliced, kept) if count % devices else kept
+
+    share = PartitionSpec(axes)
+    mapped = jax.shard_map(
         function,
         mesh=mesh,
-        axis_names=set(mesh.auto_axes),
-        in_specs=(share, PartitionSpec()),
+        axis_names=set(axes),
+        in_specs=(share, share, PartitionSpec()),
         out_specs=share,
-    )(jax.tree.map(padded, stacks), common)
-    return jax.tree.map(lambda x: x[:count], results)
+    )
+    results = mapped(*exchange(*jax.tree.map(padded, (moved, kept))), common)
+    return jax.tree.map(lambda x: x[:count], exchange(*results))

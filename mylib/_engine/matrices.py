@@ -131,9 +131,9 @@ def _step(
             field: {name: column[i] for name, i in active.items()}
             for field, column in leaves.items()
         }
-        run = functools.partial(_run_stack, plan, views, type(state))
-        own = old, factors.get(key)
-        new, factors[key] = meshes.automatically(run, *own, count, hyper, like=own)
+        new, factors[key] = _run_stack(
+            plan, views, type(state), old, factors.get(key), count, hyper
+        )
         for field, (name, i) in itertools.product(leaves, active.items()):
             leaves[field][i] = new[field][name]
 
@@ -178,16 +178,19 @@ def _run_stack(
             [v.stack(leaves[v.name]) if v.name in leaves else idle(v.stack_shape) for v in views]
         )
 
-    def apply(stacks: dict[str, Any], common: dict[str, Any]) -> dict[str, Any]:
-        state = state_type(*((stacks | common)[name] for name in state_type._fields))
-        update, changed = plan.rule(stacks["grad"], state, **dict(plan.options), **common["hyper"])
-        return {"grad": update, **changed}
+    def apply(stacks: dict[str, Any], factors: Tree, common: tuple) -> tuple[dict[str, Any], Tree]:
+        fields = stacks | {"factors": factors, "count": common[0]}
+        state = state_type(*(fields[name] for name in state_type._fields))
+        update, changed = plan.rule(stacks["grad"], state, **dict(plan.options), **common[1])
+        return {"grad": update} | {name: changed[name] for name in plan.slots}, changed.get(
+            "factors"
+        )
 
     stacks = {field: stack(leaves) for field, leaves in old.items()}
-    stacks |= {"grad": dtypes.cast(stacks["grad"], dtype), "factors": load(factors, dtype, "free")}
-    stacks = meshes.varying_like(stacks, stacks["grad"])
+    stacks["grad"] = dtypes.cast(stacks["grad"], dtype)
+    inputs = meshes.varying_like((stacks, load(factors, dtype, "free")), stacks["grad"])
     hyper = jax.tree.map(lambda x: hyperparameters.for_leaves(x, dtype), hyper)
-    results = meshes.divided(apply, stacks, {"count": count, "hyper": hyper})
+    results, new_factors = meshes.divided(apply, *inputs, (count, hyper))
 
     sizes = [view.stack_shape[0] for view in views]
     new = {}
@@ -199,7 +202,7 @@ def _run_stack(
     def unless_idle(new: jax.Array, old: jax.Array) -> jax.Array:
         return jnp.where(is_active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
-    new_factors = store(results.get("factors"), factors)
+    new_factors = store(new_factors, factors)
     if not is_active.all():
         new_factors = jax.tree.map(unless_idle, new_factors, factors)
     return jax.tree.map(meshes.placed_like, (store(new, old), new_factors), (old, factors))

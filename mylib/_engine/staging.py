@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import dtypes, paths
+from mylib._core import dtypes, meshes, paths
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -44,6 +44,8 @@ class StagedUpdate:
     ) -> tuple[Updates, OptState]:
         step = self.bind(updates, state)
         grads, structure = paths.flatten(updates)
+        if _has_slow_weights(params) and not _has_slow_weights(updates):
+            params = params.fast
         if params is not None:
             # A parameter with no gradient may be anything, such as a function, which `jit` rejects.
             leaves = paths.align(structure, params, names=("updates", "params"))
@@ -51,6 +53,11 @@ class StagedUpdate:
             params = structure.unflatten([None if g is None else p for g, p in pairs])
         extra = {name: value for name, value in extra_args.items() if name in self.reads}
         return _run(step, updates, state, params, extra, self.keeps_wide)
+
+
+def _has_slow_weights(tree: Any) -> bool:
+    """Whether a tree is `lookahead`'s pair, whose gradients are for the fast weights alone."""
+    return getattr(tree, "_fields", None) == ("fast", "slow")
 
 
 def composite(
@@ -133,9 +140,10 @@ def _run(
         None if dtype is None else dtypes.cast(grad, dtypes.wide(dtype))
         for grad, dtype in zip(grads, results, strict=True)
     ]
+    inputs = structure.unflatten(widened), state
     # A real scalar times a complex leaf is meant, even where the user asks for strict promotion.
     with jax.numpy_dtype_promotion("standard"):
-        updates, state = step(structure.unflatten(widened), state, params, extra)
+        updates, state = meshes.automatically(_call, step, *inputs, params, extra, like=inputs)
     finished = [
         _no_change(*pair) if update is None or dtype is None else dtypes.cast(update, dtype)
         for update, dtype, pair in zip(
@@ -143,6 +151,10 @@ def _run(
         )
     ]
     return structure.unflatten(finished), state
+
+
+def _call(step: Step, *args: Any) -> tuple[Updates, OptState]:
+    return step(*args)
 
 
 def _mismatch(grad: jax.Array | None, param: Any) -> str | None:

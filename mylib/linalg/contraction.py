@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import opt_einsum
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from mylib._core import meshes
 from mylib.linalg._einsum import notation, planning
 from mylib.linalg._primitive import as_array
 
@@ -83,6 +84,31 @@ def einsum_path(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=_WHILE_TRACING)
 def _einsum(text: str, optimize: Any, options: tuple, *arrays: jax.Array) -> jax.Array:
     equation = notation.parse(text, [x.shape for x in arrays])
+    contract = functools.partial(_contract, equation, optimize, options)
+    specs = [tuple(jax.typeof(x).sharding.spec) for x in arrays]
+    if dict(options)["out_sharding"] is not None or not any(map(any, specs)):
+        return contract(*arrays)
+    return meshes.automatically(contract, *arrays, like=_result_layout(equation, arrays))
+
+
+def _result_layout(
+    equation: notation.Equation, arrays: Sequence[jax.Array]
+) -> jax.ShapeDtypeStruct:
+    """Each index is split as in the first operand that splits it, if those axes are free."""
+    mesh, spec = meshes.mesh_of(arrays), {}
+    free = set(mesh.axis_names)
+    for term, x in zip(equation.inputs, arrays, strict=True):
+        for label, axes in zip(term, jax.typeof(x).sharding.spec, strict=False):
+            names = set(axes if isinstance(axes, tuple) else [axes])
+            if label in equation.output and label not in spec and names <= free:
+                spec[label], free = axes, free - names
+    layout = NamedSharding(mesh, PartitionSpec(*map(spec.get, equation.output)))
+    return jax.ShapeDtypeStruct([equation.sizes[i] for i in equation.output], bool, sharding=layout)
+
+
+def _contract(
+    equation: notation.Equation, optimize: Any, options: tuple, *arrays: jax.Array
+) -> jax.Array:
     terms, diagonals = zip(*map(_take_diagonals, equation.inputs, arrays), strict=True)
     equation = equation._replace(inputs=terms)
     path = planning.plan(equation, optimize)

@@ -48,8 +48,8 @@ def _qr(a: jax.Array, mode: str, forward_mode: bool) -> QRResult | jax.Array:
         r = jnp.zeros((*batch, k, n), wide.dtype)
     else:
         # Q's rows lie where those of A do, and R is whole on each device that has the matrix.
-        like = QRResult(
-            meshes.resized(wide, (*batch, m, k)), meshes.resized(wide, (*batch, k, n), 2)
+        like = QRResult._make(
+            [meshes.resized(wide, (*batch, m, k)), meshes.resized(wide, (*batch, k, n), 2)]
         )
         q, r = meshes.automatically(lambda a: _QR(a, k > n, forward_mode), wide, like=like)
     return restore(r) if mode == "r" else QRResult(restore(q), restore(r))

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from mylib._core import checks, norms
+from mylib._core import checks, collectives, norms
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
 from mylib._engine import each, leafwise, treewise
 
@@ -26,16 +26,24 @@ def clip(max_delta: Scalar) -> GradientTransformationExtraArgs:
 
 
 def _clip_by_global_norm(
-    grads: list[jax.Array], state: EmptyState, params: list[None], *, max_norm: jax.Array
+    grads: list[jax.Array],
+    state: EmptyState,
+    params: list[None],
+    *,
+    max_norm: jax.Array,
+    axes: tuple,
 ) -> tuple[list[jax.Array], dict]:
-    first, second = shrinking_factors(*norms.scaled_norm(grads), max_norm)
+    first, second = shrinking_factors(*collectives.scaled_norm(grads, axes), max_norm)
     return each(rescale, grads, first=first, second=second), {}
 
 
-def clip_by_global_norm(max_norm: Scalar) -> GradientTransformationExtraArgs:
+def clip_by_global_norm(
+    max_norm: Scalar, *, axis_name: collectives.AxisName = None
+) -> GradientTransformationExtraArgs:
     """Scales the whole tree by `min(1, max_norm / norm)`, with the norm over all its entries.
 
-    Pascanu et al., 2012, arXiv:1211.5063.
+    Pascanu et al., 2012, arXiv:1211.5063. Inside `shard_map`, `axis_name` gives the axis or axes
+    that the leaves are split along.
 
     >>> tx = mylib.clip_by_global_norm(5.0)
     >>> grads = jnp.array([6e30, 8e30])
@@ -43,7 +51,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformationExtraArgs:
     Array([3., 4.], dtype=float32)
     """
     checks.non_negative(max_norm=max_norm)
-    return treewise(_clip_by_global_norm, max_norm=max_norm)
+    return treewise(_clip_by_global_norm, max_norm=max_norm, axes=collectives.axis_names(axis_name))
 
 
 def _clip_by_block_rms(

@@ -1,0 +1,5 @@
+"""Testing a transformation against the contract that mylib's own keep."""
+
+from mylib.testing.contract import check_transformation
+
+__all__ = ["check_transformation"]
