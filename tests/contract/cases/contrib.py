@@ -48,6 +48,14 @@ def _sam(lib):
     return lib.contrib.sam(lib.sgd(0.1, momentum=0.5), climb)
 
 
+def _scale_by_muon(lib):
+    def numbers(tree):
+        return jax.tree.map(lambda leaf: lib.contrib.MuonDimensionNumbers(), tree)
+
+    tx = lib.contrib.scale_by_muon((1.5, -0.5, 0.0), weight_dimension_numbers=numbers)
+    return lib.masked(tx, is_matrix)
+
+
 def _pair(lib, matrix, rest):
     """One case for two optimizers of a family."""
     return lib.partition({"matrix": matrix, "rest": rest}, by_rank)
@@ -74,6 +82,8 @@ CASES = {
     "mechanize": lambda lib: lib.contrib.mechanize(lib.adam(1.0), s_init=0.1),
     "momo": lambda lib: _with_loss(lib, lib.contrib.momo(adapt_lower_bound=True)),
     "momo_adam": lambda lib: _with_loss(lib, lib.contrib.momo_adam(0.5)),
+    "contrib.muon": lambda lib: lib.contrib.muon(0.1, (1.5, -0.5, 0.0), weight_decay=0.1),
+    "contrib.scale_by_muon": _scale_by_muon,
     "prodigy": lambda lib: lib.contrib.prodigy(
         betas=(0.9, 0.9), estim_lr0=0.05, weight_decay=0.1, weight_decay_mask=is_matrix
     ),
