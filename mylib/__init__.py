@@ -9,21 +9,29 @@ from mylib import (
     optimizers,
     perturbations,
     projections,
+    rules,
     schedules,
+    testing,
     transforms,
     tree,
     tree_utils,
 )
 from mylib._core.types import *
-from mylib._own import *
+from mylib._engine.placement import state_shardings
+from mylib._engine.views import MatrixAxes
+from mylib._inspection.describing import describe
 from mylib.losses import *
+from mylib.low_precision import *
 from mylib.microbatching import microbatch
 from mylib.numerics import *
 from mylib.numerics import safe_increment as safe_int32_increment
 from mylib.optimizers import *
+from mylib.optimizers.matrix import *
 from mylib.schedules import *
 from mylib.transforms import *
 from mylib.transforms import partition as multi_transform
+from mylib.transforms.caution import cautious, cautious_weight_decay
+from mylib.transforms.sphere import HyperballState, hyperball
 from mylib.tree import (
     bias_correction,
     update_infinity_moment,

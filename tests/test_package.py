@@ -13,8 +13,7 @@ LAYERS = [
     ["transforms", "tree_utils.py", "numerics.py"],
     ["schedules", "low_precision"],
     ["optimizers"],
-    ["contrib", "_inspection"],
-    ["_own.py"],
+    ["contrib", "_inspection", "rules.py", "testing"],
     ["__init__.py"],
 ]
 LEVEL = {name.removesuffix(".py"): level for level, names in enumerate(LAYERS) for name in names}

@@ -188,9 +188,9 @@ def _run_stack(
 
     stacks = {field: stack(leaves) for field, leaves in old.items()}
     stacks["grad"] = dtypes.cast(stacks["grad"], dtype)
-    inputs = meshes.varying_like((stacks, load(factors, dtype, "free")), stacks["grad"])
+    stacks, wide = meshes.varying_like((stacks, load(factors, dtype, "free")), stacks["grad"])
     hyper = jax.tree.map(lambda x: hyperparameters.for_leaves(x, dtype), hyper)
-    results, new_factors = meshes.divided(apply, *inputs, (count, hyper))
+    results, new_factors = meshes.divided(apply, stacks, wide, (count, hyper))
 
     sizes = [view.stack_shape[0] for view in views]
     new = {}

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from mylib._core import dtypes, norms, paths
+from mylib._core import collectives, dtypes, norms, paths
 from mylib._core.types import Tree
 
 # On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
@@ -45,8 +45,13 @@ def _norm(leaves: list[jax.Array], ord: int | float | str | None, squared: bool)
     return value * value if squared else value
 
 
-def global_norm(updates: Tree) -> jax.Array:
-    """The Euclidean norm of all the entries of a tree: `tree.norm(updates)`."""
+def global_norm(updates: Tree, *, axis_name: collectives.AxisName = None) -> jax.Array:
+    """The Euclidean norm of all the entries of a tree: `tree.norm(updates)`.
+
+    Inside `shard_map`, `axis_name` gives the axis or axes that the leaves are split along.
+    """
+    if axes := collectives.axis_names(axis_name):
+        return jnp.divide(*collectives.scaled_norm(list(map(jnp.asarray, _numbers(updates))), axes))
     return norm(updates)
 
 

@@ -18,6 +18,7 @@ DEPRECATED = {
     *("optimistic_adam", "convex_kl_divergence", "inject_stateful_hyperparams"),
     "InjectHyperparamsState",
 }
+AXIS_NAME = ("axis_name", inspect.Parameter.KEYWORD_ONLY, None)
 
 
 def namespace(library, name):
@@ -74,7 +75,8 @@ def test_the_name_is_there_with_its_signature(place, name):
             if method[0] != "_":
                 assert parameters(getattr(ours, method)) == parameters(function)
     elif inspect.isfunction(inspect.unwrap(theirs)) or isinstance(theirs, functools.partial):
-        assert parameters(ours) == parameters(theirs)
+        added = [AXIS_NAME] if name in ("clip_by_global_norm", "global_norm") else []
+        assert parameters(ours) == parameters(theirs) + added
 
 
 def test_no_namespace_is_overlooked():
