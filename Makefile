@@ -6,8 +6,9 @@ $(error $(PYTHON) is not a working Python 3.11 or later. Name one, as in: make P
 endif
 VENV := .venv-$(VERSION)
 NEWEST := .venv-$(VERSION)-newest
+COLABS := .venv-$(VERSION)-colabs
 
-.PHONY: demo test lint bench test-newest-jax conformance
+.PHONY: demo test lint bench test-newest-jax conformance docs colabs wheel corpus
 .PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
 
 demo: $(VENV)/has-examples
@@ -32,6 +33,28 @@ test-newest-jax: $(NEWEST)/bin/pip
 # The tests that ship inside Optax's wheel, run against mylib.
 conformance: $(VENV)/has-conformance
 	$(VENV)/bin/python -m tests.conformance -n logical --maxprocesses 8 --tb=no $(ARGS)
+
+docs: $(VENV)/has-docs
+	$(VENV)/bin/sphinx-build -q -E -W --keep-going docs docs/_build
+
+# The first notebook installs mylib, as it would in Colab.
+colabs: $(COLABS)/bin/pip
+	$(COLABS)/bin/pip install -q -c constraints.txt ipykernel nbclient dm-haiku equinox
+	$(COLABS)/bin/pip uninstall -q -y mylib
+	PATH="$(abspath $(COLABS))/bin:$$PATH" PIP_CONSTRAINT="$(abspath constraints.txt)" MYLIB_QUICK=1 \
+		jupyter execute --timeout=900 colabs/*.ipynb
+
+wheel:
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; cd "$$scratch"; \
+	$(PYTHON) -m venv env; env/bin/pip wheel -q --no-deps "$(CURDIR)"; \
+	for source in mylib-*.whl "git+file://$(CURDIR)"; do \
+		env/bin/pip install -q "$$source"; env/bin/python -I "$(CURDIR)/tests/installed.py"; \
+		env/bin/pip uninstall -q -y mylib; \
+	done
+
+# The text and the images that the training benchmarks read.
+corpus:
+	apt-get install -y python3.11-doc dataset-fashion-mnist
 
 $(VENV)/has-%: $(VENV)/bin/pip pyproject.toml constraints.txt
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[$*]'

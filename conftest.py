@@ -3,6 +3,9 @@
 import os
 import pathlib
 
+# Test workers share the cores, and OpenBLAS's idle threads would spin on them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -11,7 +14,9 @@ import mylib
 
 # Test workers share a GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
+# An accelerator rounds the factors of a product by default, and the references do not.
+jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_compilation_cache_dir", str(pathlib.Path(__file__).parent / ".cache/jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 

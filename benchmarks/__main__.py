@@ -5,7 +5,11 @@ import os
 
 import jax
 
-from benchmarks import linalg, optimizers
+from benchmarks import language_model, linalg, matrix, optimizers
+from benchmarks.contrib_surface import contrib_surface
+from benchmarks.functions_surface import functions_surface
+from benchmarks.optimizers_surface import optimizers_surface
+from benchmarks.wrappers_surface import wrappers_surface
 
 SUITES = {
     suite.__name__: suite
@@ -18,6 +22,14 @@ SUITES = {
         linalg.reductions,
         linalg.einsum,
         linalg.losses,
+        matrix.muon,
+        matrix.low_memory,
+        optimizers_surface,
+        contrib_surface,
+        wrappers_surface,
+        functions_surface,
+        language_model.steps_to_loss,
+        language_model.low_memory_loss,
     )
 }
 

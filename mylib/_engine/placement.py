@@ -44,7 +44,7 @@ def state_shardings(tx: GradientTransformation, params: Params) -> Tree:
 
     Args:
       tx: A transformation from any library.
-      params: Arrays, or `jax.ShapeDtypeStruct`s, with their shardings.
+      params: Arrays with their shardings, or a `jax.ShapeDtypeStruct` for each.
     """
     checks.transformation("tx", tx)
     index, leaves, _ = paths.flatten_by_name(params)

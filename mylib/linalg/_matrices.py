@@ -1,7 +1,6 @@
 """What the matrix primitives share: exact products, and running over a batch."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,31 +14,12 @@ _BATCHED_LAPACK_HANGS = jax.__version_info__ < (0, 11)
 # A batch of fewer operations than this stays on the calling thread.
 _SERIAL_LAPACK_FLOPS = 200_000
 
-# Products of smaller blocks lose more speed than they save work.
-_SMALLEST_BLOCK = 256
-
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """A matrix product in full precision, which is not the default of a GPU or a TPU."""
     if is_many_and_tiny(a) and is_many_and_tiny(b):
         return total(a[..., :, i, None] * b[..., None, i, :] for i in range(a.shape[-1]))
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
-
-
-def hermitian_product(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b`, known to be Hermitian. If it is large, its lower blocks are only copied."""
-    size = a.shape[-2]
-    parts = min(size // _SMALLEST_BLOCK, 4)
-    if parts < 2:
-        return matmul(a, b)
-    edges = [size * i // parts for i in range(parts + 1)]
-    spans = list(itertools.pairwise(edges))
-    strips = [matmul(a[..., start:end, :], b[..., start:]) for start, end in spans]
-    rows = [
-        [*(adjoint(strips[j][..., start - edges[j] : end - edges[j]]) for j in range(i)), strips[i]]
-        for i, (start, end) in enumerate(spans)
-    ]
-    return jnp.concatenate([jnp.concatenate(row, axis=-1) for row in rows], axis=-2)
 
 
 def adjoint(a: jax.Array) -> jax.Array:

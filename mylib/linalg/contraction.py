@@ -68,7 +68,7 @@ def einsum_path(
 ) -> tuple[planning.Path, Any]:
     """The order that `einsum` would take, and opt_einsum's printable account of its cost.
 
-    It reads only the operands' shapes, so they may be `jax.ShapeDtypeStruct`s.
+    It reads only the operands' shapes, so they may be given as `jax.ShapeDtypeStruct`.
 
     >>> shapes = [jnp.ones((9, 2)), jnp.ones((2, 9)), jnp.ones(9)]
     >>> mylib.linalg.einsum_path("ij,jk,k", *shapes)[0]

@@ -1,8 +1,9 @@
 """The polar factor of a matrix, by matrix products alone."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,20 @@ from jax.typing import ArrayLike
 from mylib._core import checks, meshes
 from mylib._core.moments import abs_square
 from mylib.linalg import _polar_express
-from mylib.linalg._matrices import adjoint, hermitian_product, identity_like, matmul, unit_scaled
+from mylib.linalg._matrices import adjoint, matmul, total, unit_scaled
 from mylib.linalg._polar_express import Polynomial
 from mylib.linalg._primitive import as_matrices, to_float
 
 _Product: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
+# A matrix as groups of rows, so that a Hermitian product can leave out its lower blocks.
+_Strips: TypeAlias = list[jax.Array]
 
 # The Gram matrix's rounding errors grow about 15-fold a step, so it is formed anew after so many.
 _STEPS_ON_ONE_GRAM = 4
 # From this size, one matrix keeps all cores busy, and a whole batch would not fit in the cache.
 _LARGE = 256
+# Thinner strips, or more of them, lose more speed than they save work.
+_THINNEST_STRIP, _MOST_STRIPS = 128, 4
 
 
 def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
@@ -56,21 +61,24 @@ def newton_schulz(a: jax.Array, polynomials: Sequence[Polynomial], tight: bool =
     """
     if a.size == 0:
         return a
+    if a.shape[-2] > a.shape[-1]:
+        return newton_schulz(a.mT, polynomials, tight).mT
+    rows, columns = a.shape[-2:]
     iterate = functools.partial(_iterate, polynomials=polynomials, tight=tight)
-    is_oblong = 2 * max(a.shape[-2:]) >= 3 * min(a.shape[-2:])
-    on_one_gram = _STEPS_ON_ONE_GRAM if is_oblong else 1
+    on_one_gram = _STEPS_ON_ONE_GRAM if 2 * columns >= 3 * rows else 1
 
     def on_cpu(a: jax.Array) -> jax.Array:
-        run = functools.partial(iterate, matmul, hermitian_product, on_one_gram)
-        if min(a.shape[-2:]) < _LARGE:
-            return run(a)
-        return jax.lax.map(run, a.reshape(-1, *a.shape[-2:])).reshape(a.shape)
+        if rows < _LARGE:
+            return iterate(matmul, 1, on_one_gram, a)
+        strips = min(rows // _THINNEST_STRIP, _MOST_STRIPS)
+        run = functools.partial(iterate, matmul, strips, on_one_gram)
+        return jax.lax.map(run, a.reshape(-1, rows, columns)).reshape(a.shape)
 
     def on_accelerator(a: jax.Array) -> jax.Array:
         if a.dtype != jnp.float32 or _is_precision_asked_for():
-            return iterate(matmul, matmul, on_one_gram, a)
+            return iterate(matmul, 1, on_one_gram, a)
         # The Gram matrix squares the condition number, which bfloat16 can bear for one step only.
-        return iterate(_in_bfloat16, _in_bfloat16, 1, a)
+        return iterate(_in_bfloat16, 1, 1, a)
 
     return jax.lax.platform_dependent(a, cpu=on_cpu, default=on_accelerator)
 
@@ -87,43 +95,62 @@ def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def _iterate(
     product: _Product,
-    symmetric: _Product,
+    strips: int,
     on_one_gram: int,
     a: jax.Array,
     polynomials: Sequence[Polynomial],
     tight: bool,
 ) -> jax.Array:
     """A step is `x = z(x x^H) x`. Several can be taken on the Gram matrix, and applied at once."""
-    is_wide = a.shape[-2] <= a.shape[-1]
-    x = unit_scaled(a)
+    times = functools.partial(_hermitian_product, product)
+    x = jnp.array_split(unit_scaled(a), strips, axis=-2)
+    eye = jnp.eye(a.shape[-2], dtype=a.dtype)
+    identity = jnp.array_split(jnp.expand_dims(eye, range(a.ndim - 2)), strips, axis=-2)
+
+    def polynomial(c: Polynomial, gram: _Strips, square: _Strips) -> _Strips:
+        rest = [times(square, _sum(c[3:], gram, square))] if len(c) > 3 else []
+        return _sum((*c[:3], 1), identity, gram, square, *rest)
+
     for first in range(0, len(polynomials), on_one_gram):
-        gram = symmetric(x, adjoint(x)) if is_wide else symmetric(adjoint(x), x)
-        square = symmetric(gram, gram)
-        shrink = _inverse_squared_bound(gram, square, tight) if first == 0 else 1.0
-        gram = gram * shrink
-        z = _polynomial(polynomials[first], gram, square * shrink**2, symmetric)
-        total = z * shrink**0.5
+        gram = times(x, x)
+        square = times(gram, gram)
+        shrink = _inverse_squared_bound(gram, square, identity, tight) if first == 0 else 1.0
+        gram = _sum([shrink], gram)
+        z = polynomial(polynomials[first], gram, _sum([shrink**2], square))
+        so_far = _sum([shrink**0.5], z)
         for coefficients in polynomials[first + 1 : first + on_one_gram]:
-            gram = symmetric(z, symmetric(gram, z))
-            z = _polynomial(coefficients, gram, symmetric(gram, gram), symmetric)
-            total = symmetric(z, total)
-        x = product(total, x) if is_wide else product(x, total)
-    return x
+            gram = times(z, times(gram, z))
+            z = polynomial(coefficients, gram, times(gram, gram))
+            so_far = times(z, so_far)
+        whole = jnp.concatenate(x, axis=-2)
+        x = [product(strip, whole) for strip in so_far]
+    return jnp.concatenate(x, axis=-2)
 
 
-def _inverse_squared_bound(gram: jax.Array, square: jax.Array, tight: bool) -> jax.Array:
-    trace = jnp.trace(gram, axis1=-2, axis2=-1).real[..., None, None]
+def _hermitian_product(product: _Product, a: _Strips, b: _Strips) -> _Strips:
+    """`a @ b^H`, which must be Hermitian."""
+    places = range(len(a))
+    upper = {(i, j): product(a[i], adjoint(b[j])) for i in places for j in places[i:]}
+    return [
+        jnp.concatenate([upper[i, j] if i <= j else adjoint(upper[j, i]) for j in places], axis=-1)
+        for i in places
+    ]
+
+
+def _sum(weights: Sequence[Any], *terms: _Strips) -> _Strips:
+    return [total(map(operator.mul, weights, parts)) for parts in zip(*terms, strict=True)]
+
+
+def _inverse_squared_bound(
+    gram: _Strips, square: _Strips, identity: _Strips, tight: bool
+) -> jax.Array:
+    def summed(strips: Iterable[jax.Array]) -> jax.Array:
+        return total(jnp.sum(strip, (-2, -1), keepdims=True) for strip in strips)
+
+    dtype = gram[0].dtype
+    trace = summed(map(operator.mul, gram, identity)).real
     inverse = 1 / jnp.where(trace == 0, 1, trace)
     if tight:
-        power = jnp.sum(
-            abs_square(square * (inverse**2).astype(gram.dtype)), (-2, -1), keepdims=True
-        )
+        power = summed(map(abs_square, _sum([(inverse**2).astype(dtype)], square)))
         inverse *= jnp.where(trace == 0, 1, power) ** -0.25
-    return inverse.astype(gram.dtype)
-
-
-def _polynomial(
-    c: Polynomial, gram: jax.Array, square: jax.Array, symmetric: _Product
-) -> jax.Array:
-    low = c[0] * identity_like(gram) + c[1] * gram + c[2] * square
-    return low if len(c) == 3 else low + symmetric(square, c[3] * gram + c[4] * square)
+    return inverse.astype(dtype)

@@ -1,6 +1,8 @@
 """Cutting an array of any shape into blocks that share a scale."""
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax
@@ -10,36 +12,46 @@ Shape: TypeAlias = tuple[int, ...]
 
 # With a 2-byte scale for so many entries, the scales add 3% to the codes.
 BLOCK_SIZE = 64
+# XLA's CPU compiler stores the input of a reduction over a longer side.
+_LONGEST_FUSED = 32
 
 
+@functools.cache
 def block_shape(shape: Shape) -> Shape:
     """A tile that divides the shards of as many meshes as possible. It is part of the format.
 
     It depends on the shape alone, so that a checkpoint opens on any mesh.
     """
-    block = [1] * len(shape)
-    while math.prod(block) < min(BLOCK_SIZE, math.prod(shape)):
-        options = (
-            (*_growth(size, side), axis)
-            for axis, (size, side) in enumerate(zip(shape, block, strict=True))
-            if side < size
+
+    def merit(block: Shape) -> tuple:
+        pairs = list(zip(shape, block, strict=True))
+        # The most ways, as a power of two, that each axis can be split without cutting a tile.
+        ways = [1 if size % side else _even_part(size // side) for size, side in pairs]
+        return (
+            min(math.prod(block), BLOCK_SIZE),
+            math.prod(min(count, 8) for count in ways),
+            all(size % side == 0 for size, side in pairs),
+            max(block) <= _LONGEST_FUSED,
+            min(_even_part(block[-1]), 8),  # It fills a vector register.
+            -math.prod(block),
+            sorted(ways),
+            block,
         )
-        _, factor, axis = max(options)
-        block[axis] = min(block[axis] * factor, shape[axis])
-    return tuple(block)
+
+    return max(_tiles(shape, 4 * BLOCK_SIZE), key=merit)
 
 
-def _growth(size: int, side: int) -> tuple[float, int]:
-    """A factor for one side of the tile, and how many even ways that axis can still be split."""
-    tiles = -(-size // side)
-    ways = tiles & -tiles
-    odd = next((p for p in (3, 5, 7, 11, 13, 17, 19, 23, 29, 31) if tiles % p == 0), None)
-    # An odd factor costs no way of splitting, but makes a tile that fits vector units badly.
-    if ways > 16:
-        return ways // 2, 2
-    if odd and size % side == 0:
-        return 12, odd
-    return (12, 2) if size % 2 or (tiles % 2 and side > 1 and size % side) else (ways // 2, 2)
+def _even_part(n: int) -> int:
+    return n & -n
+
+
+def _tiles(shape: Shape, most: int) -> Iterator[Shape]:
+    if not shape:
+        yield ()
+        return
+    for side in range(1, min(shape[0], most) + 1):
+        if shape[0] % side == 0 or _even_part(side) == side:
+            yield from ((side, *rest) for rest in _tiles(shape[1:], most // side))
 
 
 def grid_shape(shape: Shape) -> Shape:

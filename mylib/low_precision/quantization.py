@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, meshes, paths
+from mylib._core.compiler import opaque
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -204,6 +205,8 @@ def _encode_leaf(
     x: jax.Array, dtype: np.dtype, count: jax.Array | None, salt: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     seed = None if count is None else scramble(scramble(count.astype(jnp.uint32)) + salt)
+    if count is None:
+        x += opaque(0, x.dtype)  # XLA would take seconds to encode a constant while compiling.
     like = x, meshes.resized(x, _blocks.grid_shape(x.shape))
     return meshes.automatically(lambda x, seed: _codes.encode(x, dtype, seed), x, seed, like=like)
 

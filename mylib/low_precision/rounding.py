@@ -4,11 +4,11 @@ Both wrappers choose each weight's next value, and emit its distance in float32.
 any library's `apply_updates` lands on the chosen value.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, paths
@@ -21,13 +21,12 @@ from mylib._core.types import (
 )
 from mylib._engine import census, random_key, staging
 from mylib._engine.slots import advance_key
-from mylib.linalg._matrices import power_of_two_near
 from mylib.low_precision._noise import bits_like
 from mylib.transforms import chain
 
 _HALVES = (jnp.bfloat16, jnp.float16)
-# A remainder is at most half a spacing, so int16 holds it to this many parts of one.
-_PARTS = 2.0**16
+# Rounding a NaN with more of its bits set would carry into the sign, and leave a zero.
+_LAST_NAN = 0x7FC00000
 
 
 class StochasticRoundingState(NamedTuple):
@@ -37,7 +36,7 @@ class StochasticRoundingState(NamedTuple):
 
 
 class CompensationState(NamedTuple):
-    """What each half-precision weight has yet to move, in 65,536ths of its spacing."""
+    """What each half-precision weight has yet to move, in float32's steps at that weight."""
 
     remainder: Updates
 
@@ -125,12 +124,33 @@ def _half_leaves(name: str, updates: Updates, params: Params) -> tuple[list, Any
     return leaves, structure, {i: w for i, w in weights if _is_half(w) and leaves[i] is not None}
 
 
-def _spacing(x: jax.Array, dtype: Any) -> jax.Array:
-    """The distance between the numbers of `dtype` around the float32 `x`."""
-    info = jnp.finfo(dtype)
-    # XLA flushes subnormal float32 numbers, so the least spacing has to be well above them.
-    least = max(float(info.tiny), 2.0**-100)
-    return power_of_two_near(jnp.maximum(jnp.abs(x), least)) * float(info.eps)
+def _step_of(dtype: Any) -> int:
+    """How many positions apart the numbers of `dtype` are."""
+    return 1 << (jnp.finfo(jnp.float32).nmant - jnp.finfo(dtype).nmant)
+
+
+def _position(x: jax.Array, dtype: Any) -> jax.Array:
+    """Numbers a float32 so that those of `dtype` get the multiples of `_step_of(dtype)`."""
+    if dtype == jnp.bfloat16:
+        bits = jnp.minimum(
+            jax.lax.bitcast_convert_type(x, jnp.uint32), np.uint32(_LAST_NAN + 2**31)
+        )
+        return jnp.minimum(jax.lax.bitcast_convert_type(bits, jnp.int32), _LAST_NAN)
+    # Below its least normal number float16 is evenly spaced, as it is in the octave above.
+    tiny, size = np.float32(jnp.finfo(dtype).tiny), jnp.abs(x)
+    bits = jax.lax.bitcast_convert_type(jnp.where(size < tiny, size + tiny, size), jnp.int32)
+    steps = jnp.minimum(bits, _LAST_NAN) - tiny.view(np.int32) + jnp.where(size < tiny, 0, 1 << 23)
+    return jnp.where(x < 0, -steps, steps)
+
+
+def _value(position: jax.Array, dtype: Any) -> jax.Array:
+    """The inverse of `_position`."""
+    if dtype == jnp.bfloat16:
+        return jax.lax.bitcast_convert_type(position, jnp.float32)
+    tiny, steps = np.float32(jnp.finfo(dtype).tiny), jnp.abs(position)
+    bits = steps + tiny.view(np.int32) - jnp.where(steps < 1 << 23, 0, 1 << 23)
+    size = jax.lax.bitcast_convert_type(bits, jnp.float32) - jnp.where(steps < 1 << 23, tiny, 0)
+    return jnp.where(position < 0, -size, size)
 
 
 @jax.custom_jvp
@@ -145,12 +165,11 @@ _instead_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 @jax.jit
 def _to_random_neighbour(update: jax.Array, weight: jax.Array, seed: jax.Array) -> jax.Array:
     update, old = dtypes.cast(update, jnp.float32), dtypes.widen(weight)
-    target = old + update
-    spacing = _spacing(target, weight.dtype)
-    chance = (bits_like(target, seed) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
-    steps = target / spacing
-    lower = jnp.floor(steps)
-    return _instead_of(update, jnp.where(chance < steps - lower, lower + 1, lower) * spacing - old)
+    step = _step_of(weight.dtype)
+    noise = (bits_like(old, seed) // np.uint32(2**32 // step)).astype(jnp.int32)
+    # The sum is used only once, as XLA would otherwise store the update.
+    position = (_position(old + update, weight.dtype) + noise) & -step
+    return _instead_of(update, _value(position, weight.dtype) - old)
 
 
 def _round_at_random(
@@ -173,14 +192,13 @@ def _to_nearest(
     update: jax.Array, weight: jax.Array, remainder: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     update, old = dtypes.cast(update, jnp.float32), dtypes.widen(weight)
-    spacing_at = functools.partial(_spacing, dtype=weight.dtype)
-    owed = remainder.astype(jnp.float32) * (spacing_at(old) / _PARTS) + update
-    # A cast there and back would do, if XLA did not drop such pairs.
-    spacing = spacing_at(old + owed)
-    new = jnp.round((old + owed) / spacing) * spacing
-    left = jnp.round((owed - (new - old)) / (spacing_at(new) / _PARTS))
-    left = jnp.clip(left, -_PARTS / 2, _PARTS / 2 - 1).astype(jnp.int16)
-    return _instead_of(update, new - old), left
+    dtype, step = weight.dtype, _step_of(weight.dtype)
+    if dtype == jnp.bfloat16:
+        # If a weight was set to zero from outside, a step back from there would be a NaN.
+        remainder = jnp.where(old == 0, 0, remainder)
+    exact = _position(_value(_position(old, dtype) + remainder, dtype) + update, dtype)
+    nearest = (exact + step // 2) & -step
+    return _instead_of(update, _value(nearest, dtype) - old), (exact - nearest).astype(jnp.int16)
 
 
 def _round_and_carry(

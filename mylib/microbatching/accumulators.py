@@ -115,7 +115,7 @@ def _concatenation(like: Any, count: int) -> Accumulator:
         return jax.lax.dynamic_update_index_in_dim(table, x.reshape(rows, *rest), i, 1)
 
     return Accumulator(
-        lambda x: jnp.zeros((rows, count, *rest), x.dtype),
+        lambda x: jnp.broadcast_to(jnp.zeros_like(x).reshape(rows, 1, *rest), (rows, count, *rest)),
         update,
         lambda table: table.reshape(rows * count, *rest),
         lambda x: x,

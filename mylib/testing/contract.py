@@ -1,7 +1,7 @@
 """The promises that every transformation keeps; `docs/architecture.md` lists them."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
 import chex
@@ -32,14 +32,13 @@ CHECKS: dict[str, Callable[..., None]] = {}
 def check_transformation(tx: GradientTransformation, *, skip: Collection[str] = ()) -> None:
     """Runs `tx` on small trees, and raises an AssertionError that names each check that fails.
 
-    The checks are `mixed_precision`, `half_precision`, `scan_and_vmap`, `shard_map`, `auto_mesh`,
-    `explicit_mesh`, `accelerators`, `meta_gradient`, `meta_gradient_at_zero`, `donation`,
-    `extreme_gradients`, `odd_leaves`, `empty_trees`, `numpy_arrays`, `complex_leaves`,
-    `complex_phase` and `mismatched_trees`. Those on meshes use the devices that there are.
+    The checks cover mixed and half precision, `scan`, `vmap`, `shard_map`, meshes of the devices
+    that there are, lowering for accelerators, meta-gradients, donation, extreme gradients, odd and
+    complex leaves, and errors. The cause of the AssertionError has the details of each failure.
 
     Args:
       tx: A transformation that needs no extra arguments, and fits any tree.
-      skip: The checks that its mathematics rules out.
+      skip: The names of checks that its mathematics rules out, such as "complex_phase".
     """
     checks.transformation("tx", tx)
     skipped = {skip} if isinstance(skip, str) else set(skip)
@@ -98,30 +97,42 @@ def mixed_precision(tx: _Tx, variant: Callable[[Any], Any] = jax.jit) -> None:
         assert_close(updates, tx.update(params, tx.init(params), params)[0], 1e-6)
 
 
-@_check
-def half_precision(tx: _Tx) -> None:
-    """Arithmetic and state are float32, and updates have the promoted dtype."""
-    for param_dtype, grad_dtype in [
-        (jnp.bfloat16, jnp.bfloat16),
-        (jnp.bfloat16, jnp.float32),
-        (jnp.float32, jnp.float16),
-    ]:
+def _half_steps(tx: _Tx) -> Iterator[tuple[Params, Updates, Updates, OptState]]:
+    """Parameters and gradients of which one or both are narrow, and what a step makes of them."""
+    half, full = jnp.bfloat16, jnp.float32
+    for param_dtype, grad_dtype in [(half, half), (half, full), (full, jnp.float16)]:
         params, grads = random_tree(0, param_dtype), random_tree(1, grad_dtype)
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-            state = tx.init(params)
-            updates, new_state = tx.update(grads, state, params)
-            assert_same(types(apply_updates(params, updates)), types(params), "The parameters")
-        assert_same(types(new_state), types(state), "The state's types")
+            updates, state = tx.update(grads, tx.init(params), params)
+        yield params, grads, updates, state
+
+
+@_check
+def half_precision_state(tx: _Tx) -> None:
+    """With half-precision input the state is float32, and the parameters keep their dtype."""
+    for params, _, updates, state in _half_steps(tx):
+        assert_same(types(apply_updates(params, updates)), types(params), "The parameters")
+        assert_same(types(state), types(tx.init(params)), "The state's types")
         for leaf in _floats(state):
             assert_same(leaf.dtype, np.float32, "The state's dtype")
-        dtype = jnp.promote_types(param_dtype, grad_dtype)
-        for leaf in updates.values():
-            assert_same(leaf.dtype, dtype, "The updates' dtype")
 
+
+@_check
+def half_precision_updates(tx: _Tx) -> None:
+    """Its updates have the promoted dtype of gradient and parameter."""
+    for params, grads, updates, _ in _half_steps(tx):
+        for key, leaf in updates.items():
+            assert_same(leaf.dtype, jnp.result_type(params[key], grads[key]), "The updates' dtype")
+
+
+@_check
+def half_precision_values(tx: _Tx) -> None:
+    """Its results are those for the same numbers in float32, rounded once."""
+    for params, grads, updates, state in _half_steps(tx):
         params, grads = tree.cast((params, grads), np.float32)
         expected = tx.update(grads, tx.init(params), params)
-        assert_close(new_state, expected[1], 1e-6)
-        assert_close(updates, tree.cast(expected[0], dtype), 1e-6)
+        assert_close(state, expected[1], 1e-6)
+        assert_close(updates, tree.cast_like(expected[0], updates), 1e-6)
 
 
 @_check

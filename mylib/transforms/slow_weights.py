@@ -52,7 +52,7 @@ def lookahead(
     """Every `sync_period` steps, `slow += slow_step_size * (fast - slow)` and then `fast = slow`.
 
     The parameters and the resulting updates are `LookaheadParams`, while the gradients are those of
-    the fast weights alone. With `reset_state`, the fast optimizer starts afresh from each meeting point.
+    the fast weights alone. With `reset_state`, the fast optimizer starts afresh at each meeting.
 
     Zhang et al., 2019, arXiv:1907.08610.
 

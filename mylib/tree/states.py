@@ -95,7 +95,7 @@ def map_params(
       state: The state, or a tree of its shapes.
       *rest: Trees like the parameters, such as their shardings.
       transform_non_params: Called on every other leaf. By default those stay as they are.
-      is_leaf: As in `jax.tree.map`. Use it to stop at the `MaskedNode`s of a masked state.
+      is_leaf: As in `jax.tree.map`. Use it to stop at each `MaskedNode` of a masked state.
 
     >>> tx, params = mylib.scale_by_adam(), {"w": jnp.ones(2)}
     >>> mylib.tree.map_params(tx, jnp.shape, tx.init(params))

@@ -35,27 +35,19 @@ SAME_AS_OPTAX = [n for n in IN_OPTAX if holds(n, "optax_values") and holds(n, "o
 
 
 @pytest.mark.parametrize("name", SAME_AS_OPTAX)
-def test_a_run_begun_in_optax_goes_on(name):
+def test_a_run_begun_in_optax_goes_on(name, tmp_path):
     ours, theirs = CASES[name](mylib), CASES[name](optax)
     params, state, _ = train(theirs, random_tree(), GRADIENTS[:3])
     expected = theirs.update(GRADIENTS[3], state, params)[0]
     # Flax can save neither the typed keys nor the OrderedDict that Optax has in some states.
     plain = dict(state) if isinstance(state, dict) else optax.tree.unwrap_random_key_data(state)
-    saved = flax.serialization.to_bytes(plain)
-    for loaded in (state, flax.serialization.from_bytes(ours.init(params), saved)):
-        assert_close(ours.update(GRADIENTS[3], loaded, params)[0], expected, 1e-4)
-
-
-@pytest.mark.parametrize("name", ["adamw", "partition", "named_chain"])
-def test_an_orbax_checkpoint_from_optax_loads(name, tmp_path):
-    ours, theirs = CASES[name](mylib), CASES[name](optax)
-    params, state, _ = train(theirs, random_tree(), GRADIENTS[:3])
+    by_flax = flax.serialization.from_bytes(ours.init(params), flax.serialization.to_bytes(plain))
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", state)
+        checkpointer.save(tmp_path / "state", (params, state if isinstance(state, dict) else plain))
         checkpointer.wait_until_finished()
-        loaded = checkpointer.restore(tmp_path / "state", ours.init(params))
-    expected = theirs.update(GRADIENTS[3], state, params)[0]
-    assert_close(ours.update(GRADIENTS[3], loaded, params)[0], expected, 1e-4)
+        _, by_orbax = checkpointer.restore(tmp_path / "state", (params, ours.init(params)))
+    for loaded in (state, by_flax, by_orbax):
+        assert_close(ours.update(GRADIENTS[3], loaded, params)[0], expected, 1e-4)
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(optax, mylib), (mylib, optax)], ids=["in", "around"])

@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from mylib import linalg
-from tests.support import assert_close, normal
+from tests.support import assert_close, assert_lowers_for_accelerators, normal
 
 PRIMITIVES = {
     "qr": (linalg.qr, (5, 3)),
@@ -17,12 +17,14 @@ PRIMITIVES = {
     "qr-tall": (linalg.qr, (4096, 8)),
     "qr-tiny": (linalg.qr, (300, 3, 2)),
     "qr-batch": (linalg.qr, (3, 40, 30)),
+    "orthogonalize": (linalg.orthogonalize, (5, 3)),
+    "inverse_root": (lambda x: linalg.inverse_root(linalg.einsum("ki,kj", x, x)), (5, 3)),
     "einsum": (lambda x: linalg.einsum("ii,ij,jk", x, x, x), (3, 3)),
-    "softmax_as-where": (lambda x: linalg.softmax_as(x, (3,), where=x > 0), (5, 3)),
+    "softmax_as-where": (lambda x: linalg.softmax_as(x, x.shape[-1:], where=x > 0), (5, 3)),
 }
 for name in linalg.__all__:
     if name.endswith("_as"):
-        PRIMITIVES[name] = (functools.partial(getattr(linalg, name), shape=(3,)), (5, 3))
+        PRIMITIVES[name] = (lambda x, name=name: getattr(linalg, name)(x, x.shape[-1:]), (5, 3))
     elif name.startswith("reduce_"):
         PRIMITIVES[name] = (functools.partial(getattr(linalg, name), axis=1), (5, 3))
 
@@ -56,10 +58,27 @@ def test_each_transformation_agrees_with_a_loop(name):
         assert_close(run(batch), expected, 1e-4)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_sharded_input_gives_the_same_numbers(name, axis_type):
+    function, shape = PRIMITIVES[name]
+    mesh = jax.make_mesh((min(jax.device_count(), 2),) * 2, ("x", "y"), (axis_type,) * 2)
+    both, x = jax.jit(with_gradient(function)), normal([size + size % 2 for size in shape])
+    with jax.set_mesh(mesh):
+        result = both(jax.device_put(x, NamedSharding(mesh, P("x", "y"))))
+    assert_close(result, both(x), 1e-4)
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_it_lowers_for_accelerators(name):
+    function, shape = PRIMITIVES[name]
+    assert_lowers_for_accelerators(with_gradient(function), normal(shape))
+
+
 @pytest.mark.parametrize("name", ["qr", "sum_as", "max_as", "softmax_as", "logsumexp_as"])
 def test_forward_mode_is_on_request(name):
-    function, shape = PRIMITIVES[name]
-    x = normal(shape)
+    function, x = getattr(linalg, name), normal((5, 3))
+    function = function if name == "qr" else functools.partial(function, shape=(3,))
     with pytest.raises(TypeError, match="custom_vjp"):
         jax.jacfwd(function)(x)
     twin = functools.partial(function, forward_mode=True)

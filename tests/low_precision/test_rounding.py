@@ -69,11 +69,19 @@ def test_stochastic_rounding_is_unbiased_and_independent(dtype):
     np.testing.assert_allclose(np.corrcoef(ups.reshape(5, -1)), np.eye(5), atol=0.03)
 
 
-def test_compensated_weights_are_the_nearest_to_the_exact_ones(dtype):
-    weights, grads = normal(500).astype(dtype), 1e-3 * normal((2000, 500), seed=1)
-    exact = precise(weights) - precise(grads).sum(axis=0)
+def test_compensated_weights_are_the_nearest_to_float32_ones(dtype):
+    sizes = np.geomspace(1e-7, 1, 500, dtype=np.float32)
+    weights, grads = (sizes * normal(500)).astype(dtype), 1e-2 * sizes * normal((2000, 500), seed=1)
+    exact = after(mylib.sgd(1.0), jnp.asarray(weights, np.float32), grads)
     error = np.abs(after(mylib.compensated(mylib.sgd(1.0)), jnp.asarray(weights), grads) - exact)
-    assert (error <= 0.51 * float(jnp.finfo(dtype).eps) * np.abs(exact) + 1e-6).all()
+    info = jnp.finfo(dtype)
+    assert (error <= 0.51 * float(info.eps) * np.maximum(abs(exact), float(info.tiny))).all()
+
+
+def test_a_weight_may_be_pruned_between_steps(dtype):
+    tx, ones = mylib.compensated(mylib.sgd(1e-4)), jnp.ones(2, dtype)
+    _, state = tx.update(ones, tx.init(ones), ones)
+    assert np.abs(tx.update(0 * ones, state, 0 * ones)[0]).max() < 1e-7
 
 
 def test_float32_leaves_pass_through_and_cost_nothing(wrap):

@@ -11,14 +11,6 @@ IN_OPTAX = core.CASES | optimizers.CASES | wrappers.CASES | contrib.CASES
 CASES = IN_OPTAX | own.CASES
 EXEMPT = core.EXEMPT | optimizers.EXEMPT | wrappers.EXEMPT | contrib.EXEMPT | own.EXEMPT
 
-CHECKS = {
-    "complex_phase",  # Turning every input by a phase turns the result by it.
-    "meta_gradient",  # The derivative agrees with finite differences. It must still be finite.
-    "optax_values",
-    "optax_layout",
-}
-
 
 def holds(name, check):
-    assert check in CHECKS
     return check not in EXEMPT.get(name, {})

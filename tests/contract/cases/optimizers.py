@@ -67,7 +67,11 @@ CASES = {
     "yogi": lambda lib: lib.yogi(0.1, b2=0.5),
 }
 
+_SEARCHES = {"half_precision_values": "A search evaluates the parameters as they will be rounded."}
+
 EXEMPT = {
+    "linesearch-backtracking": _SEARCHES,
+    "linesearch-zoom": _SEARCHES,
     "adan": {"optax_values": "Optax extrapolates by 1 - b2, and the paper by b2."},
     "rprop": {"optax_values": "Optax emits each step one call late."},
 }

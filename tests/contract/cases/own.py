@@ -19,7 +19,14 @@ CASES = {
     "soap": lambda lib: lib.soap(0.1, eps=1e-2),
 }
 
+_ROUNDS = {
+    "half_precision_updates": "The distance to the next weight is exact only in float32.",
+    "half_precision_values": "Half-precision weights are rounded; tests/low_precision checks how.",
+}
+
 EXEMPT = {
+    "compensated": _ROUNDS,
+    "stochastically_rounded": _ROUNDS,
     "kl_soap": {"meta_gradient": "The bases are constants."},
     "soap": {"meta_gradient": "The bases are constants."},
 }
