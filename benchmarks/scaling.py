@@ -20,7 +20,8 @@ from tests.scaling.programs import (
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
-WIDTH, LAYERS = 256, 8
+# Wider matrices are orthogonalised in a loop, whose body the compiler counts only once.
+WIDTH, LAYERS = 128, 8
 FAMILIES = {
     "`adamw`": mylib.adamw(0.1),
     "`quantized(adamw)`": mylib.quantized(mylib.adamw(0.1)),

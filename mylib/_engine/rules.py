@@ -19,7 +19,7 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import hyperparameters, staging
+from mylib._engine import census, hyperparameters, staging
 from mylib._engine.hyperparameters import Options
 from mylib._engine.slots import (
     Form,
@@ -139,6 +139,7 @@ def _transformation(
     )
 
     def init(params: Params) -> OptState:
+        census.report(plan.name, params)
         return state_type(**{name: slot.create(params) for name, slot in declared})
 
     def bind(updates: Updates, state: OptState) -> staging.Step:

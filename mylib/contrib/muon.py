@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from mylib._core import checks
+from mylib._core.arrays import nonzero
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -25,6 +26,7 @@ from mylib._engine import shared, staging
 from mylib._engine.matrices import matrixwise
 from mylib._engine.routing import views_of
 from mylib._engine.views import MatrixAxes, View
+from mylib.linalg._matrices import adjoint, unit_scaled
 from mylib.linalg.polar import newton_schulz, orthogonalize
 from mylib.optimizers.adam import adamw
 from mylib.optimizers.matrix._halves import routed
@@ -51,16 +53,25 @@ class MuonState(NamedTuple):
 
 
 def _muon(
-    grad: jax.Array, state: EmptyState, *, steps: int, ns_coeffs: Any, adaptive: bool
+    grad: jax.Array, state: EmptyState, *, steps: int, ns_coeffs: Any, adaptive: bool, aol: bool
 ) -> tuple[jax.Array, dict]:
+    start = _almost_orthogonal(grad) if aol else grad
     if ns_coeffs is None:
-        direction = orthogonalize(grad, max(steps - 1, 1))
+        direction = orthogonalize(start, max(steps - 1, 1))
     else:
         rows = jnp.broadcast_to(ns_coeffs, (steps, 3)) if ns_coeffs.ndim == 1 else ns_coeffs[:steps]
-        direction = newton_schulz(grad, [tuple(row) for row in rows], tight=False)
+        direction = newton_schulz(start, [tuple(row) for row in rows], tight=False)
     if adaptive:
         direction *= jnp.sum((grad.conj() * direction).real, axis=(1, 2), keepdims=True)
     return direction, {}
+
+
+def _almost_orthogonal(x: jax.Array) -> jax.Array:
+    """Rescales along the shorter side. Prach and Lampert, 2022, arXiv:2208.03160."""
+    if x.shape[1] > x.shape[2]:
+        return _almost_orthogonal(x.mT).mT
+    x = unit_scaled(x)
+    return x * jax.lax.rsqrt(nonzero(jnp.abs(x @ adjoint(x)).sum(axis=2, keepdims=True)))
 
 
 def _scale_by_shape(
@@ -92,7 +103,7 @@ def _direction(
     own = _own_coefficients(ns_coeffs, ns_steps)
     record = shared(_JORDAN if own is None else own, jnp.float32)
     mean = momentum(beta, nesterov, mu_dtype, MuonState, ns_coeffs=record)
-    options = dict(steps=int(ns_steps), adaptive=bool(adaptive))
+    options = dict(steps=int(ns_steps), adaptive=bool(adaptive), aol=preconditioning == "aol")
 
     def with_views(find: Callable[[Params], tuple[View, ...]]) -> GradientTransformationExtraArgs:
         def bind(
@@ -173,7 +184,8 @@ def scale_by_muon(
       mu_dtype: The dtype to store the momentum in.
       nesterov: Look one step ahead with the momentum.
       adaptive: Multiply by the momentum's nuclear norm.
-      preconditioning: Has no effect: each choice only starts the iteration at another point.
+      preconditioning: "aol" first rescales the rows. The others only name a norm to divide by,
+        and are all treated alike.
       weight_dimension_numbers: A tree, or a function that returns one, of `MuonDimensionNumbers`
         for matrices and None for the rest. By default all of two or more dimensions are matrices.
     """

@@ -77,7 +77,7 @@ def _floats(values: Tree, key: str | None = None) -> list[jax.Array]:
 
 
 def _stack(trees: list[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 @_check

@@ -1,7 +1,7 @@
 """A pytest plugin that runs the tests inside the installed Optax wheel against mylib.
 
 Every module of `optax` is replaced by one that offers mylib's public names, and no others. The
-files in `expected/` list the tests that do not pass, as `pattern | kind: reason`.
+file `expected.txt` lists the tests that do not pass, as `pattern | kind: reason`.
 """
 
 import collections
@@ -9,7 +9,6 @@ import fnmatch
 import importlib.abc
 import importlib.machinery
 import importlib.util
-import os
 import pathlib
 import re
 import sys
@@ -19,6 +18,9 @@ import jax
 import pytest
 
 import mylib
+from mylib.schedules.injection import WrappedScheduleState
+
+jax.config.update("jax_num_cpu_devices", 8)
 
 OPTAX = pathlib.Path(importlib.util.find_spec("optax").origin).parent
 LEAST_SHARE = 0.95
@@ -28,10 +30,12 @@ NAMESPACES = (
     *("assignment", "perturbations", "microbatching", "contrib"),
 )
 
-# Private names that tests build their problems from. The tests of these names do not get them.
-SCAFFOLDING = {
+# Private names that mylib has under another, and those that tests only set themselves up with.
+LENT = {
+    "abs_sq": mylib.rules.abs_square,
+    "WrappedScheduleState": WrappedScheduleState,
+    "Shape": tuple,
     "PRNGKey": jax.Array,
-    "abs_sq": lambda x: (x * x.conjugate()).real,
     "parse_version": lambda text: tuple(map(int, re.findall(r"\d+", text)[:3])),
     "x64_precision": lambda enable_x64_precision=True: jax.enable_x64(enable_x64_precision),
 }
@@ -48,8 +52,8 @@ class StandIn(types.ModuleType):
         for place in (places[0] if own else None, mylib, *places):
             if hasattr(place, name) and not name.startswith("_"):
                 return getattr(place, name)
-        if name in SCAFFOLDING and "test_abs_sq" not in os.environ.get("PYTEST_CURRENT_TEST", ""):
-            return SCAFFOLDING[name]
+        if name in LENT:
+            return LENT[name]
         raise AttributeError(f"mylib has no public {name!r}, which {self.__name__} has")
 
 
@@ -80,16 +84,12 @@ sys.meta_path.insert(0, Finder())
 # pytest would load the real package around each test file, unless one is there already.
 for folder in {path.parent for path in OPTAX.rglob("*_test.py")}:
     importlib.import_module(".".join(folder.relative_to(OPTAX.parent).parts))
-jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update(
     "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[2] / ".cache/jax")
 )
 
-EXPECTED = dict(
-    line.split(" | ")
-    for path in sorted(pathlib.Path(__file__).with_name("expected").iterdir())
-    for line in path.read_text().splitlines()
-)
+LINES = pathlib.Path(__file__).with_name("expected.txt").read_text().splitlines()
+EXPECTED = dict(line.split(" | ") for line in LINES)
 assert all(reason.startswith(KINDS) for reason in EXPECTED.values())
 
 

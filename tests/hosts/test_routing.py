@@ -144,8 +144,9 @@ def test_a_view_is_orthogonalised_as_one_matrix():
         {},
         dict(nesterov=False, adaptive=True, weight_decay=0.1, adam_weight_decay=0.2),
         dict(consistent_rms=0.2, adam_learning_rate=0.01),
+        dict(preconditioning="aol"),
     ],
-    ids=["default", "adaptive", "consistent"],
+    ids=["default", "adaptive", "consistent", "aol"],
 )
 def test_contrib_muon_has_the_step_size_and_the_state_of_optax(options):
     params, *grads = ({"w": normal((3, 7), seed=i), "b": normal(7, seed=i)} for i in range(5))

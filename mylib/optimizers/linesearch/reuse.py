@@ -30,7 +30,7 @@ def value_and_grad_from_state(
                 f"state must hold one value and gradient, but holds {len(found)}. Use one "
                 "scale_by_zoom_linesearch, or scale_by_backtracking_linesearch(store_grad=True)."
             )
-        value, grad = found[0].value, found[0].grad
+        value, grad = map(_fields(found[0]).get, ("value", "grad"))
 
         def stored() -> tuple[jax.Array, Updates]:
             return jnp.asarray(value), tree.cast_like(grad, params)
@@ -47,5 +47,10 @@ def value_and_grad_from_state(
     return value_and_grad
 
 
+def _fields(node: Any) -> Any:
+    return node if isinstance(node, dict) else getattr(node, "_asdict", dict)()
+
+
 def _holds_results(node: Any) -> bool:
-    return {"value", "grad"} <= set(getattr(node, "_fields", ())) and node.grad is not None
+    fields = _fields(node)
+    return "value" in fields and fields.get("grad") is not None

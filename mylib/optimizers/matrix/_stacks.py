@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mylib._core.arrays import nonzero
 from mylib._core.moments import Decay, abs_square
 from mylib.linalg._matrices import unit_scaled
 
@@ -21,21 +22,16 @@ def diagonal(a: jax.Array) -> jax.Array:
     return jnp.diagonal(a, axis1=1, axis2=2).real
 
 
-def divide(x: jax.Array, divisor: jax.Array) -> jax.Array:
-    """`x / divisor`, or `x` where the divisor is 0."""
-    return x / jnp.where(divisor == 0, 1, divisor)
-
-
 def rms(x: jax.Array) -> jax.Array:
     """The root mean square of each matrix. Its derivative at 0 is 0."""
     mean = jnp.mean(abs_square(x), axis=(1, 2), keepdims=True)
-    return jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))
+    return jnp.where(mean == 0, 0, jnp.sqrt(nonzero(mean)))
 
 
 def unit_rms(x: jax.Array) -> jax.Array:
     """Each matrix over its root mean square, whatever its scale."""
     x = unit_scaled(x)
-    return divide(x, rms(x))
+    return x / nonzero(rms(x))
 
 
 def in_running_units(
@@ -50,7 +46,7 @@ def in_running_units(
     largest = jnp.max(jnp.abs(grad), axis=(1, 2), keepdims=True)
     new = jnp.maximum(largest, jnp.array(rates, unit.dtype).max() * unit)
     new = jax.lax.stop_gradient(jnp.minimum(new, 1 / jnp.finfo(unit.dtype).tiny))
-    return divide(grad, new), new, jax.lax.stop_gradient(divide(unit, new))
+    return grad / nonzero(new), new, jax.lax.stop_gradient(unit / nonzero(new))
 
 
 def is_due(count: jax.Array, every: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mylib._core import checks, dtypes
+from mylib._core.arrays import nonzero
 from mylib._core.moments import Decay, abs_square, debiased_root, ema
 from mylib._core.types import (
     GradientTransformationExtraArgs,
@@ -24,7 +25,6 @@ from mylib.optimizers.adam import scale_by_adam
 from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix._stacks import (
     diagonal,
-    divide,
     identities,
     in_running_units,
     is_due,
@@ -80,14 +80,14 @@ def _shampoo(
     )
 
     def invert(covariance: jax.Array) -> jax.Array:
-        relative = divide(covariance, diagonal(covariance).mean(1)[:, None, None])
+        relative = covariance / nonzero(diagonal(covariance).mean(1)[:, None, None])
         return inverse_root(relative + damping * identity_like(relative), root, forward_mode=True)
 
     roots = jax.lax.cond(
         is_due(state.count, refresh_every), lambda: tuple(map(invert, covariances)), lambda: roots
     )
     direction = einsum("bij,bjk,bkl->bil", roots[0], mu, roots[1])
-    adam = mu * b1.debias / (debiased_root(nu, b2) + divide(eps, unit))
+    adam = mu * b1.debias / (debiased_root(nu, b2) + eps / nonzero(unit))
     factors = ShampooFactors(unit, covariances, roots)
     return unit_rms(direction) * rms(adam), dict(mu=mu, nu=nu, factors=factors)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mylib._core import checks, dtypes
+from mylib._core.arrays import nonzero
 from mylib._core.moments import Decay, abs_square, debiased_root, ema
 from mylib._core.types import (
     GradientTransformationExtraArgs,
@@ -26,7 +27,7 @@ from mylib.linalg import qr
 from mylib.linalg._matrices import adjoint, identity_like, matmul
 from mylib.optimizers.adam import scale_by_adam
 from mylib.optimizers.matrix._halves import descend, routed
-from mylib.optimizers.matrix._stacks import diagonal, divide, identities, in_running_units, is_due
+from mylib.optimizers.matrix._stacks import diagonal, identities, in_running_units, is_due
 
 # Added to eigenvalues, relative to their mean. Directions without gradient then stay as they are.
 _DAMPING = 1e-4
@@ -85,7 +86,7 @@ def _soap(
     mu = ema(state.mu * shrink, grad, b1)
     nu = ema(state.nu * shrink**2, abs_square(grad), b2)
     # Entries that are only the rounding error of the rotation must not become whole steps.
-    floor = divide(eps, unit) + 32 * float(jnp.finfo(nu.dtype).eps)
+    floor = eps / nonzero(unit) + 32 * float(jnp.finfo(nu.dtype).eps)
     direction = mu * b1.debias / (debiased_root(nu, b2) + floor)
     update = _turn(direction, *(None if q is None else adjoint(q) for q in bases))
 
@@ -115,7 +116,7 @@ def _eigenvalues(side: Side, b3: Decay) -> jax.Array:
     """Relative to their mean. They start at 1, as a few gradients leave most of them at 0."""
     values = jnp.maximum(diagonal(side.covariance), 0)
     seen = 1 / b3.debias
-    return seen * divide(values, values.mean(1, keepdims=True)) + (1 - seen) + _DAMPING
+    return seen * values / nonzero(values.mean(1, keepdims=True)) + (1 - seen) + _DAMPING
 
 
 def _refresh(mu: jax.Array, nu: jax.Array, sides: tuple) -> tuple[jax.Array, jax.Array, tuple]:
@@ -129,7 +130,7 @@ def _improve(side: Side) -> tuple[Side, jax.Array]:
     """One step of orthogonal iteration, largest eigenvalue first. Also returns the rotation."""
     basis, covariance = jax.lax.stop_gradient(side)
     values = diagonal(covariance)
-    damped = divide(covariance, values.mean(1)[:, None, None]) + _DAMPING * identity_like(basis)
+    damped = covariance / nonzero(values.mean(1)[:, None, None]) + _DAMPING * identity_like(basis)
     order = jnp.argsort(-values, axis=1)[:, None, :]
     new = qr(matmul(basis, jnp.take_along_axis(damped, order, axis=2))).Q
     turn = matmul(adjoint(basis), new)
