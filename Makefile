@@ -8,14 +8,18 @@ VENV := .venv-$(VERSION)
 NEWEST := .venv-$(VERSION)-newest
 COLABS := .venv-$(VERSION)-colabs
 
-.PHONY: demo test lint bench test-newest-jax conformance docs colabs wheel corpus
+.PHONY: demo test test-contract lint bench test-newest-jax conformance docs colabs wheel corpus
 .PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
 
 demo: $(VENV)/has-examples
 	$(VENV)/bin/python examples/train_lm.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(VENV)/bin/python -m pytest -n logical --maxprocesses 8 -q $(ARGS)
+	$(VENV)/bin/python -m pytest -n logical --maxprocesses 8 -q --ignore tests/contract/test_contract.py $(ARGS)
+
+# Every check of the contract on every transformation takes as long as all the other tests.
+test-contract: $(VENV)/has-test
+	$(VENV)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract/test_contract.py $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
@@ -28,7 +32,8 @@ bench: $(VENV)/has-bench
 # Flax cannot follow JAX to its newest release, so these are the tests that need no framework.
 test-newest-jax: $(NEWEST)/bin/pip
 	$(NEWEST)/bin/pip install -q --upgrade -e '.[contract]' jax jaxlib
-	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg $(ARGS)
+	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg \
+		tests/low_precision tests/scaling/test_meshes.py $(ARGS)
 
 # The tests that ship inside Optax's wheel, run against mylib.
 conformance: $(VENV)/has-conformance
@@ -52,9 +57,9 @@ wheel:
 		env/bin/pip uninstall -q -y mylib; \
 	done
 
-# The text and the images that the training benchmarks read.
+# The text that the training benchmarks read.
 corpus:
-	apt-get install -y python3.11-doc dataset-fashion-mnist
+	apt-get install -y python3.11-doc
 
 $(VENV)/has-%: $(VENV)/bin/pip pyproject.toml constraints.txt
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[$*]'

@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.training.train_state import TrainState
+from matplotlib.figure import Figure
 
 import mylib
 from examples.language_model import batches, evaluate, schedule, train_step
 from examples.transformer import Transformer
 
 SOURCES = pathlib.Path("/usr/share/doc/python3.11/html/_sources")
+PLOT = pathlib.Path("time_to_loss.png")
 STEPS = 1000
 Build = Callable[[mylib.Schedule], Any]
 
@@ -26,6 +28,7 @@ Build = Callable[[mylib.Schedule], Any]
 class Run(NamedTuple):
     loss: float
     seconds: float
+    curve: list[tuple[float, float]]  # Seconds so far, and the loss on part of the held-out text.
 
 
 @functools.cache
@@ -40,11 +43,9 @@ def corpus() -> tuple[np.ndarray, np.ndarray]:
     return text, batches(held_out, 1, 1024)[0]
 
 
-def trainer(
-    build: Build, steps: int, model: Transformer | None = None, dtype: Any = np.float32
-) -> Callable[..., Run]:
+def trainer(build: Build, steps: int, dtype: Any = np.float32) -> Callable[..., Run]:
     """A function from the peak learning rate and a seed to a run. All share one compilation."""
-    model = model or Transformer()
+    model = Transformer()
     text, held_out = corpus()
 
     def optimizer(peak: Any) -> Any:
@@ -66,30 +67,47 @@ def trainer(
             jnp.array(0, np.int32), apply, params, None, optimizer(peak).init(params)
         )
         state = jax.block_until_ready(advance(state, data[0], peak))
-        start = time.perf_counter()
-        for batch in data[1:]:
-            state = advance(state, batch, peak)
-        jax.block_until_ready(state)
-        seconds = (time.perf_counter() - start) * steps / (steps - 1)
-        return Run(
-            float(np.mean([evaluate(state, part) for part in np.split(held_out, 8)])), seconds
-        )
+        seconds, curve = 0.0, []
+        for part in np.array_split(data[1:], 10):
+            start = time.perf_counter()
+            for batch in part:
+                state = advance(state, batch, peak)
+            jax.block_until_ready(state)
+            seconds += time.perf_counter() - start
+            curve.append((seconds, float(evaluate(state, held_out[:128]))))
+        losses = [evaluate(state, part) for part in np.split(held_out, 8)]
+        return Run(float(np.mean(losses)), seconds, curve)
 
     return run
 
 
 def steps_to_loss() -> None:
     rates = (3e-3, 6e-3, 1.2e-2)
-    print(f"\n| At its defaults | Steps | {' | '.join(map(str, rates))} | Seconds |\n|{'---|' * 6}")
-    contenders = {"Optax adamw": (optax.adamw, STEPS)} | {
+    print(f"\n| Optimizer | Steps | {' | '.join(map(str, rates))} | Seconds |\n|{'---|' * 6}")
+    contenders = {"Optax's adamw": (optax.adamw, STEPS)} | {
         name: (getattr(mylib, name), STEPS * 55 // 100)
         for name in ("muon", "soap", "normuon", "kl_soap", "shampoo", "kron")
     }
+    best = {}
     for name, (build, steps) in contenders.items():
         runs = list(map(trainer(build, steps), rates))
+        best[f"{name}, {steps} steps"] = min(runs)
         losses = " | ".join(f"{run.loss:.3f}" for run in runs)
         seconds = statistics.median(run.seconds for run in runs)
         print(f"| {name} | {steps} | {losses} | {seconds:.1f} |", flush=True)
+    _plot(dict(list(best.items())[:3]))
+
+
+def _plot(runs: dict[str, Run]) -> None:
+    figure = Figure(figsize=(7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for name, run in runs.items():
+        axes.plot(*zip(*run.curve, strict=True), "o-", label=name)
+    axes.set(xlabel="seconds of training", ylabel="validation loss (nats a byte)", xlim=0)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(PLOT)
+    print(f"\nSaved the plot to {PLOT}")
 
 
 def low_memory_loss() -> None:

@@ -28,6 +28,6 @@ def owner(path: KeyPath, ndim: int, shapes: Mapping[str, tuple[int, ...]]) -> st
     for end in range(len(names), 0, -1):
         for start in range(end):
             name = "/".join(names[start:end])
-            if name in shapes and (ndim or end == len(names) or not shapes[name]):
+            if name and name in shapes and (ndim or end == len(names) or not shapes[name]):
                 return name
     return "" if "" in shapes and (ndim or not shapes[""]) else None

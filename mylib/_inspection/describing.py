@@ -24,11 +24,11 @@ def describe(tx: GradientTransformation, params: Params) -> Description:
     transformation it has the bytes but not the rules.
 
     >>> mylib.describe(mylib.muon(1e-3), {"kernel": jnp.ones((3, 3, 4, 8)), "bias": jnp.ones(8)})
-    Parameter  Shape         Rule                           Matrix view  State bytes
-    bias       (8,)          adam, weight decay                                   64
-    kernel     (3, 3, 4, 8)  momentum, muon, weight decay   36 x 8             1,152
-    (shared)                                                                       4
-    Total      296           4.12 bytes a parameter                            1,220
+    Parameter  Shape         Rule                          Matrix view  State bytes
+    bias       (8,)          adam, weight decay                                  64
+    kernel     (3, 3, 4, 8)  momentum, muon, weight decay  36 x 8             1,152
+    (shared)                                                                      4
+    Total      296           4.12 bytes a parameter                           1,220
     """
     checks.transformation("tx", tx)
     index, leaves, _ = paths.flatten_by_name(params)

@@ -20,8 +20,11 @@ _Product: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 # A matrix as groups of rows, so that a Hermitian product can leave out its lower blocks.
 _Strips: TypeAlias = list[jax.Array]
 
-# The Gram matrix's rounding errors grow about 15-fold a step, so it is formed anew after so many.
+# The Gram matrix's rounding errors grow about 15-fold a step, to 1e-3 after four. That is far within
+# the error of four steps. With more, it is formed anew after every two.
 _STEPS_ON_ONE_GRAM = 4
+# Below this size, steps on the Gram matrix save too little time to be worth their errors.
+_SMALL = 64
 # From this size, one matrix keeps all cores busy, and a whole batch would not fit in the cache.
 _LARGE = 256
 # Thinner strips, or more of them, lose more speed than they save work.
@@ -32,7 +35,7 @@ def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
     """Approximates `U @ Vh` for each matrix `U @ diag(s) @ Vh`, whatever its scale.
 
     Four steps bring each singular value above 1/500 of the norm to within 20% of 1, five steps
-    those above 1/1000 to within 4%, and seven to within rounding. Zeros stay zero. On a GPU or TPU
+    those above 1/1000 to within 4%, and seven to within 0.1%. Zeros stay zero. On a GPU or TPU
     the products are in bfloat16, unless `jax.default_matmul_precision("highest")` is in force.
 
     Args:
@@ -65,7 +68,9 @@ def newton_schulz(a: jax.Array, polynomials: Sequence[Polynomial], tight: bool =
         return newton_schulz(a.mT, polynomials, tight).mT
     rows, columns = a.shape[-2:]
     iterate = functools.partial(_iterate, polynomials=polynomials, tight=tight)
-    on_one_gram = _STEPS_ON_ONE_GRAM if 2 * columns >= 3 * rows else 1
+    on_one_gram = _STEPS_ON_ONE_GRAM if len(polynomials) <= _STEPS_ON_ONE_GRAM else 2
+    if rows < _SMALL or 2 * columns < 3 * rows:
+        on_one_gram = 1
 
     def on_cpu(a: jax.Array) -> jax.Array:
         if rows < _LARGE:

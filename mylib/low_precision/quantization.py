@@ -66,7 +66,7 @@ def quantized(
 
     >>> state = mylib.quantized(mylib.adam(1e-3)).init(jnp.zeros((64, 128)))
     >>> state.inner_state[0].nu.dtype, state.scales["0/nu"].shape
-    (dtype('uint8'), (16, 8))
+    (dtype('uint8'), (8, 16))
     """
     checks.transformation("tx", tx)
     checks.non_negative(min_size=min_size)

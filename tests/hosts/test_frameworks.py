@@ -10,8 +10,9 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import mylib
+from tests.contract.cases import own
 from tests.contract.cases.parts import by_rank, is_matrix
-from tests.support import normal
+from tests.support import assert_close, normal, random_tree, train
 
 X = jnp.asarray(normal((64, 4)))
 Y = (X[:, 0] * X[:, 1] > 0).astype(jnp.int32)
@@ -23,8 +24,8 @@ OPTIMIZERS = {
         mylib.clip_by_global_norm(1.0), mylib.adamw(SCHEDULE, mask=is_matrix)
     ),
     "mask tree": lambda params: mylib.adamw(SCHEDULE, mask=is_matrix(params)),
-    "muon": lambda params: mylib.muon(SCHEDULE, mask=is_matrix(params)),
-    "soap": lambda params: mylib.hyperball(mylib.cautious(mylib.kl_soap(SCHEDULE)), SCHEDULE),
+    "muon": lambda params: mylib.muon(lambda step: 4 * SCHEDULE(step), mask=is_matrix(params)),
+    "soap": lambda params: mylib.cautious(mylib.kl_soap(SCHEDULE)),
     "partition": lambda params: mylib.partition(
         {"matrix": mylib.rmsprop(0.03), "rest": mylib.noisy_sgd(0.1, 1e-4)}, by_rank(params)
     ),
@@ -78,6 +79,16 @@ def test_nnx_optimizer(build, wrap):
 
     optimizer = nnx.Optimizer(model, build(nnx.state(model, nnx.Param)), wrt=nnx.Param)
     assert_learns(wrap(step), model, optimizer)
+
+
+@pytest.mark.parametrize("name", own.CASES)
+def test_nnx_takes_the_steps_that_a_plain_tree_does(name):
+    tx, params, grads = own.CASES[name](mylib), random_tree(), [random_tree(1), random_tree(2)]
+    model = nnx.Dict({key: nnx.Param(value) for key, value in params.items()})
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for step in grads:
+        optimizer.update(model, nnx.State({key: nnx.Param(value) for key, value in step.items()}))
+    assert_close({key: model[key][...] for key in params}, train(tx, params, grads)[0])
 
 
 def test_haiku(build):

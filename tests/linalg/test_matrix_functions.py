@@ -17,7 +17,7 @@ def with_spectrum(values, shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-@pytest.mark.parametrize("shape", [(12, 12), (12, 50), (50, 12)])
+@pytest.mark.parametrize("shape", [(12, 12), (12, 50), (64, 200), (200, 64)])
 @pytest.mark.parametrize(
     ("steps", "least", "error"), [(4, 500, 0.2), (5, 1000, 0.04), (7, 1000, 1e-3)]
 )

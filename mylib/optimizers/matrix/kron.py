@@ -86,15 +86,14 @@ def _spectral_norm(a: jax.Array) -> jax.Array:
 
 def scale_by_kron(
     b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
     *,
     fit_rate: Scalar = 0.3,
     damping: Scalar = 1e-6,
     refresh_every: int = 2,
     block_size: int = 1024,
     routing: MaskOrFn | None = None,
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.99,
-    adam_eps: Scalar = 1e-8,
 ) -> GradientTransformationExtraArgs:
     """`Qlᴴ Ql @ momentum @ Qrᴴ Qr` for each block, given a root mean square of 0.2.
 
@@ -102,13 +101,15 @@ def scale_by_kron(
     arXiv:1512.04202; Pooladzandi and Li, 2024, arXiv:2402.04553.
 
     Args:
-      b1: The decay of the momentum.
+      b1: The decay of the momentum, which for the other parameters is Adam's.
+      b2: The decay of Adam's second moment.
+      eps: Adam's.
       fit_rate: The relative step of the factors.
       damping: The variance of noise that the fit adds to the momentum, relative to its own. It
         bounds the factors in directions that have no gradient.
       refresh_every: The steps between fits. Each of the first so many has one too.
       block_size: A longer side is cut into equal blocks.
-      routing: As for `scale_by_muon`, as are Adam's options.
+      routing: As for `scale_by_muon`.
     """
     checks.below_one(fit_rate=fit_rate)
     checks.positive(damping=damping)
@@ -124,17 +125,19 @@ def scale_by_kron(
         damping=damping,
         refresh_every=refresh_every,
     )
-    rest = scale_by_adam(adam_b1, adam_b2, adam_eps)
+    rest = scale_by_adam(b1, b2, eps)
     return routed(lambda views: chain(mean, whiten(views)), rest, routing)
 
 
 def kron(
     learning_rate: ScalarOrSchedule,
     b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 1e-4,
     mask: MaskOrFn | None = None,
     **options: Any,
 ) -> GradientTransformationExtraArgs:
     """`adamw`, with the direction of `scale_by_kron`, which takes the options."""
-    return descend(scale_by_kron(b1, **options), learning_rate, weight_decay, mask)
+    return descend(scale_by_kron(b1, b2, eps, **options), learning_rate, weight_decay, mask)

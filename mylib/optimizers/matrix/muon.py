@@ -60,14 +60,13 @@ def _muon(grad: jax.Array, state: EmptyState, *, steps: int) -> tuple[jax.Array,
 
 def scale_by_muon(
     b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
     *,
     nesterov: bool = True,
     steps: int = 4,
     mu_dtype: DTypeLike | None = None,
     routing: MaskOrFn | None = None,
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.99,
-    adam_eps: Scalar = 1e-8,
 ) -> GradientTransformationExtraArgs:
     """Orthogonalises the momentum of each m x n matrix. Other parameters get Adam's direction.
 
@@ -75,19 +74,20 @@ def scale_by_muon(
     Jordan et al., 2024; Liu et al., 2025, arXiv:2502.16982.
 
     Args:
-      b1: The decay of the momentum.
+      b1: The decay of the momentum, which for the other parameters is Adam's.
+      b2: The decay of Adam's second moment.
+      eps: Adam's.
       nesterov: Look one step ahead with the momentum.
       steps: For `linalg.orthogonalize`.
       mu_dtype: The dtype to store the momentum in. By default it is float32 or better.
       routing: Overrides which parameters are matrices. A tree like a mask, or a function that
         returns one, of True, False, "auto" or `MatrixAxes`.
-      adam_b1: For the other parameters, as are `adam_b2` and `adam_eps`.
     """
     checks.positive_integer(steps=steps)
     mean = momentum(b1, nesterov, mu_dtype)
     return routed(
         lambda views: chain(mean, matrixwise(_muon, views, options=dict(steps=int(steps)))),
-        scale_by_adam(adam_b1, adam_b2, adam_eps, mu_dtype=mu_dtype),
+        scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype),
         routing,
     )
 
@@ -95,6 +95,8 @@ def scale_by_muon(
 def muon(
     learning_rate: ScalarOrSchedule,
     b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    eps: Scalar = 1e-8,
     *,
     weight_decay: ScalarOrSchedule = 1e-4,
     mask: MaskOrFn | None = None,
@@ -108,7 +110,7 @@ def muon(
     >>> updates["kernel"].diagonal().round(2), (10 * updates["bias"]).round()
     (Array([-0.03, -0.03], dtype=float32), Array([-1.,  1.], dtype=float32))
     """
-    return descend(scale_by_muon(b1, **options), learning_rate, weight_decay, mask)
+    return descend(scale_by_muon(b1, b2, eps, **options), learning_rate, weight_decay, mask)
 
 
 class ScaleByNorMuonState(NamedTuple):
@@ -137,9 +139,6 @@ def scale_by_normuon(
     nesterov: bool = True,
     steps: int = 4,
     routing: MaskOrFn | None = None,
-    adam_b1: Scalar = 0.9,
-    adam_b2: Scalar = 0.99,
-    adam_eps: Scalar = 1e-8,
 ) -> GradientTransformationExtraArgs:
     """As `scale_by_muon`, and then evens out the neurons.
 
@@ -156,7 +155,7 @@ def scale_by_normuon(
     )
     return routed(
         lambda views: chain(mean, matrixwise(_normuon, views, ScaleByNorMuonState, **hyper)),
-        scale_by_adam(adam_b1, adam_b2, adam_eps),
+        scale_by_adam(b1, b2, eps),
         routing,
     )
 
