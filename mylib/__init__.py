@@ -30,8 +30,6 @@ from mylib.optimizers.matrix import *
 from mylib.schedules import *
 from mylib.transforms import *
 from mylib.transforms import partition as multi_transform
-from mylib.transforms.caution import cautious, cautious_weight_decay
-from mylib.transforms.sphere import HyperballState, hyperball
 from mylib.tree import (
     bias_correction,
     update_infinity_moment,

@@ -3,6 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+# On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
+DROPS_NAN = jax.__version_info__ < (0, 12)
+
 
 def opaque(value: float, dtype: jax.typing.DTypeLike) -> jax.Array:
     """A constant that XLA cannot see. It would turn `(x * c)**2` into `x**2 * c**2`."""

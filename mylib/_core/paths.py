@@ -29,7 +29,10 @@ def flatten(tree: Tree, keep: Callable[[Any], bool] = is_none) -> tuple[list[Any
 def flatten_by_name(tree: Tree) -> tuple[dict[str, int], list[Any], PyTreeDef]:
     """As `flatten`, keeping all hollow places, and first the index of each other leaf by name."""
     found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_hollow)
-    index = {name_of(path): i for i, (path, leaf) in enumerate(found) if not is_hollow(leaf)}
+    index: dict[str, int] = {}
+    for i, (path, leaf) in enumerate(found):
+        if not is_hollow(leaf) and index.setdefault(name_of(path), i) != i:
+            raise ValueError(f"Two leaves have the path {name_of(path)!r}. Rename one of them.")
     return index, [leaf for _, leaf in found], structure
 
 

@@ -144,7 +144,7 @@ def _is_embedding(leaf: Leaf) -> bool:
     if leaf.is_equinox:
         return "embedding" in leaf.kind
     is_table = leaf.words <= _WEIGHTS and leaf.path[-1:] != ("kernel",)
-    return bool(_EMBEDDINGS & {*leaf.words, *(leaf.module[-1:] if is_table else ())})
+    return bool(_EMBEDDINGS & {*leaf.words, *(leaf.module if is_table else ())})
 
 
 def _mirrors(tables: list[Leaf], weights: list[Leaf]) -> list[Leaf]:

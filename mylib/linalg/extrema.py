@@ -8,12 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import dtypes
+from mylib._core.compiler import DROPS_NAN
 from mylib.linalg import _axes
 from mylib.linalg._axes import Axes, Axis, Shape
 from mylib.linalg._primitive import as_array, primitive, require_real, to_float
-
-# On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
-_DROPS_NAN = jax.__version_info__ < (0, 12)
 
 
 class _Extremum(NamedTuple):
@@ -23,7 +21,7 @@ class _Extremum(NamedTuple):
 
 def _value(x: jax.Array, which: _Extremum, mask: None) -> jax.Array:
     best = (jnp.max if which.is_max else jnp.min)(x, which.axes, keepdims=True)
-    if not (_DROPS_NAN and dtypes.is_inexact(x)):
+    if not (DROPS_NAN and dtypes.is_inexact(x)):
         return best
 
     def with_nan_restored() -> jax.Array:

@@ -20,7 +20,7 @@ _Product: TypeAlias = Callable[[jax.Array, jax.Array], jax.Array]
 # A matrix as groups of rows, so that a Hermitian product can leave out its lower blocks.
 _Strips: TypeAlias = list[jax.Array]
 
-# The Gram matrix's rounding errors grow about 15-fold a step, to 1e-3 after four. That is far within
+# The Gram matrix's rounding errors grow about 15-fold a step, to 1e-3 after four. That is below
 # the error of four steps. With more, it is formed anew after every two.
 _STEPS_ON_ONE_GRAM = 4
 # Below this size, steps on the Gram matrix save too little time to be worth their errors.

@@ -13,6 +13,7 @@ from mylib.transforms.aliases import (
     ScaleState,
 )
 from mylib.transforms.applying import apply_updates
+from mylib.transforms.caution import cautious, cautious_weight_decay
 from mylib.transforms.clipping import clip, clip_by_block_rms, clip_by_global_norm
 from mylib.transforms.combining import chain, named_chain, with_extra_args_support
 from mylib.transforms.conditional import (
@@ -73,6 +74,7 @@ from mylib.transforms.slow_weights import (
     lookahead,
     periodic_update,
 )
+from mylib.transforms.sphere import HyperballState, hyperball
 from mylib.transforms.unitwise import adaptive_grad_clip, unitwise_clip, unitwise_norm
 
 __all__ = [
@@ -87,6 +89,7 @@ __all__ = [
     "ConditionallyMaskState",
     "ConditionallyTransformState",
     "EmaState",
+    "HyperballState",
     "LookaheadParams",
     "LookaheadState",
     "MaskedNode",
@@ -111,6 +114,8 @@ __all__ = [
     "apply_every",
     "apply_if_finite",
     "apply_updates",
+    "cautious",
+    "cautious_weight_decay",
     "centralize",
     "chain",
     "clip",
@@ -121,6 +126,7 @@ __all__ = [
     "ema",
     "flatten",
     "freeze",
+    "hyperball",
     "identity",
     "incremental_update",
     "init_empty_state",

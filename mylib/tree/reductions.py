@@ -10,10 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import collectives, dtypes, norms, paths
+from mylib._core.compiler import DROPS_NAN
 from mylib._core.types import Tree
-
-# On a CPU, these releases lose a NaN in the maximum or minimum of a large array.
-_DROPS_NAN = jax.__version_info__ < (0, 12)
 
 
 def norm(tree: Tree, ord: int | float | str | None = None, squared: bool = False) -> jax.Array:
@@ -81,7 +79,7 @@ def _vdot(xs: list[jax.Array], ys: list[jax.Array]) -> jax.Array:
 
 def size(tree: Tree) -> int:
     """The number of entries in all the tree's arrays."""
-    return builtins.sum(jnp.size(leaf) for leaf in jax.tree.leaves(tree) if dtypes.is_array(leaf))
+    return builtins.sum(getattr(x, "size", 1) for x in jax.tree.leaves(tree) if dtypes.is_array(x))
 
 
 def sum(tree: Tree, associative_reduction: bool = False) -> jax.Array:
@@ -109,7 +107,7 @@ def min(tree: Tree) -> jax.Array:
 
 def _extreme(reduce: Callable, pick: Callable, empty: float, tree: Tree) -> jax.Array:
     def of_leaf(leaf: Any) -> jax.Array:
-        if not (_DROPS_NAN and dtypes.is_inexact(leaf) and jnp.size(leaf) > 1024):
+        if not (DROPS_NAN and dtypes.is_inexact(leaf) and jnp.size(leaf) > 1024):
             return reduce(leaf)
         # A sum of squares is NaN only if an entry is.
         return jnp.where(jnp.isnan(jnp.sum(leaf * leaf)), jnp.nan, reduce(leaf))
