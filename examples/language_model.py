@@ -23,7 +23,7 @@ OPTIMIZERS = {
     "normuon": (mylib.normuon, 1.2e-2),
     "soap": (mylib.soap, 1.2e-2),
     "kl_soap": (mylib.kl_soap, 1.2e-2),
-    "shampoo": (mylib.shampoo, 6e-3),
+    "shampoo": (mylib.shampoo, 1.2e-2),
     "kron": (mylib.kron, 1.2e-2),
     "adam": (functools.partial(mylib.adam, b2=0.99), 6e-3),
     "lamb": (functools.partial(mylib.lamb, weight_decay=0.01, mask=matrices), 2e-2),

@@ -49,7 +49,7 @@ def placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
     if not mesh.auto_axes or mesh.size == 1:
         return new
     # The operands of an elementwise operation are given one layout.
-    return jnp.where(jax.lax.optimization_barrier(True), new, old)
+    return jnp.where(jax.lax.optimization_barrier(True), new, old.astype(new.dtype))
 
 
 def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import checks, dtypes, paths
+from mylib._core import checks, dtypes, meshes, paths
 from mylib._core.types import (
     EmptyState,
     GradientTransformation,
@@ -81,5 +81,6 @@ def _split(flat: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
     for part, end in zip(parts, ends, strict=True):
         piece = flat[end - part.size : end].reshape(part.shape)
         piece = piece if jnp.iscomplexobj(part) else piece.real
-        pieces.append(_resharded(piece if was_widened else dtypes.cast(piece, part.dtype), part))
+        piece = _resharded(piece if was_widened else dtypes.cast(piece, part.dtype), part)
+        pieces.append(meshes.placed_like(piece, part))
     return pieces
