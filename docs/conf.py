@@ -16,3 +16,5 @@ myst_heading_anchors = 3
 autodoc_typehints = "none"
 autodoc_preserve_defaults = False
 toc_object_entries_show_parents = "hide"
+html_static_path = ["wrap.css"]
+html_css_files = ["wrap.css"]

@@ -44,7 +44,7 @@ def varying_like(tree: Tree, x: jax.Array) -> Tree:
 
 
 def placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
-    """`new`, which on an Auto mesh the compiler will lay out as it does `old`."""
+    """`new`, which on an Auto mesh the compiler will split along any axes that it splits `old`."""
     mesh = jax.typeof(old).sharding.mesh
     if not mesh.auto_axes or mesh.size == 1:
         return new

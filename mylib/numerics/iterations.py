@@ -114,7 +114,7 @@ def matrix_inverse_pth_root(
       precision: Of the matrix products.
 
     Returns:
-      The root `x`, and the error: the iteration's estimate of the largest entry of
+      The root `x`, and the error, the iteration's estimate of the largest entry of
       `x**p @ (matrix + ridge * I) - I`. It stays near or above 1 if an eigenvalue is negative.
     """
     a = _square(matrix)

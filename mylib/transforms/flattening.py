@@ -76,6 +76,9 @@ def _join(leaves: list[jax.Array]) -> jax.Array:
 @functools.partial(jax.jit, inline=True)
 def _split(flat: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
     was_widened = flat.dtype != _common_dtype(parts)  # By the inner transformation, on purpose.
+    mesh = meshes.mesh_of(parts)
+    if mesh.auto_axes:  # Or a replicated leaf would inherit the vector's split.
+        flat = jax.lax.with_sharding_constraint(flat, jax.NamedSharding(mesh, jax.P()))
     ends = itertools.accumulate(part.size for part in parts)
     pieces = []
     for part, end in zip(parts, ends, strict=True):

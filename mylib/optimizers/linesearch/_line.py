@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from mylib._core import dtypes, paths
+from mylib._core import dtypes, meshes, paths
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -198,8 +198,7 @@ def _line(
 
     origin = [dtypes.cast(x, x.dtype) for x in origin]
     grad, spare = store([jnp.conj(g) for g in grad], origin), spare and store(spare, origin)
-    # Under `shard_map`, this zero makes the value vary wherever the direction does.
-    value = scalar("value", value) + jnp.zeros_like(direction[0], dtype, shape=())
+    value = meshes.varying_like(scalar("value", value), direction[0])
     return Line(
         jax.jit(lambda x: scalar("value_fn", objective(x))), origin, direction, value, grad, spare
     )
