@@ -205,9 +205,7 @@ def _replicated(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Arr
 
 
 def _zeros(param: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    # Made from the parameter, so as to vary over the same axes inside `shard_map`.
-    zero = jnp.zeros_like(param, dtypes.wide(jnp.result_type(param)), shape=())
-    return jnp.broadcast_to(zero, shape)
+    return meshes.varying_like(jnp.zeros(shape, dtypes.wide(jnp.result_type(param))), param)
 
 
 def _layouts(numbers: Any, rank: int, tree: Tree) -> list[_Layout | None]:

@@ -5,6 +5,8 @@ Fukaya et al., 2014). To give R LAPACK's signs, the rows of A below the n-th are
 own Cholesky factor. Householder reflections cannot tell that 2n x n matrix from A, so its R is A's.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -21,8 +23,9 @@ _TWO_PASS_GROWTH = 16.0
 # Below this share of a column's squared norm, a pivot may be rounding error, which decides a sign.
 _LEAST_PIVOT = 1e-4
 
-# A matrix product adds its terms in order, so its error grows with their number.
-_LONGEST_SUM = 2**13
+# A matrix product adds its terms in order, so its error grows with their number. It grows faster
+# on a GPU.
+_LONGEST_SUM_ON_CPU, _LONGEST_SUM = 2**13, 2**8
 
 
 def is_tall(a: jax.Array) -> bool:
@@ -71,12 +74,20 @@ def _reflect(a: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _gram(a: jax.Array) -> jax.Array:
+    return jax.lax.platform_dependent(
+        a,
+        cpu=functools.partial(_gram_in_blocks, _LONGEST_SUM_ON_CPU),
+        default=functools.partial(_gram_in_blocks, _LONGEST_SUM),
+    )
+
+
+def _gram_in_blocks(rows: int, a: jax.Array) -> jax.Array:
     m, n = a.shape
-    if m <= _LONGEST_SUM:
+    if m <= rows:
         return matmul(adjoint(a), a)
-    whole = m - m % _LONGEST_SUM
-    blocks = a[:whole].reshape(-1, _LONGEST_SUM, n)
-    return matmul(adjoint(blocks), blocks).sum(axis=0) + _gram(a[whole:])
+    whole = m - m % rows
+    blocks = a[:whole].reshape(-1, rows, n)
+    return matmul(adjoint(blocks), blocks).sum(axis=0) + _gram_in_blocks(rows, a[whole:])
 
 
 def _cholesky(gram: jax.Array) -> jax.Array:

@@ -45,7 +45,7 @@ class Line(NamedTuple):
 
     def point(self, step: jax.Array) -> Leaves:
         """The parameters at `step`, rounded as they will be when the caller moves there."""
-        return apply_updates(self.origin, self.updates(step))
+        return _rounded(apply_updates(self.origin, _rounded(self.updates(step))))
 
     def slope(self, grad: Leaves) -> jax.Array:
         """The derivative along the line, where the gradient is `grad`."""
@@ -227,3 +227,8 @@ def _with_derivative_of(fresh: Tree, known: Tree) -> Tree:
 
 
 _with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
+def _rounded(leaves: Leaves) -> Leaves:
+    """On a GPU, XLA would skip rounding a half-precision value that is then widened."""
+    return [jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x for x in leaves]

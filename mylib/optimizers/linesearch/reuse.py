@@ -25,12 +25,8 @@ def value_and_grad_from_state(
     ) -> tuple[jax.Array, Updates]:
         # `tree.get` would also find the parameters called "value", as in an attention layer.
         found = list(filter(_holds_results, jax.tree.leaves(state, is_leaf=_holds_results)))
-        if len(found) != 1:
-            raise ValueError(
-                f"state must hold one value and gradient, but holds {len(found)}. Use one "
-                "scale_by_zoom_linesearch, or scale_by_backtracking_linesearch(store_grad=True)."
-            )
-        value, grad = map(_fields(found[0]).get, ("value", "grad"))
+        holder = found[0] if len(found) == 1 else None
+        value, grad = (holder.value, holder.grad) if holder else _look_up(state, len(found))
 
         def stored() -> tuple[jax.Array, Updates]:
             return jnp.asarray(value), tree.cast_like(grad, params)
@@ -47,10 +43,16 @@ def value_and_grad_from_state(
     return value_and_grad
 
 
-def _fields(node: Any) -> Any:
-    return node if isinstance(node, dict) else getattr(node, "_asdict", dict)()
-
-
 def _holds_results(node: Any) -> bool:
-    fields = _fields(node)
-    return "value" in fields and fields.get("grad") is not None
+    return {"value", "grad"} <= set(getattr(node, "_fields", ())) and node.grad is not None
+
+
+def _look_up(state: OptState, searches: int) -> tuple[Any, Any]:
+    """The results in a state of the user's own making."""
+    grad = None if searches else tree.get(state, "grad")
+    if grad is None or (value := tree.get(state, "value")) is None:
+        raise ValueError(
+            f"state must hold one value and gradient, but holds {searches}. Use one "
+            "scale_by_zoom_linesearch, or scale_by_backtracking_linesearch(store_grad=True)."
+        )
+    return value, grad
