@@ -13,6 +13,7 @@ from mylib._core.types import Scalar
 from mylib.linalg import logsumexp_as, reduce_max
 from mylib.linalg._axes import Axes
 from mylib.linalg._exponentials import hide
+from mylib.linalg._matrices import matmul
 from mylib.losses._operands import Axis, mask_of, vectors
 from mylib.losses.binary import sigmoid_binary_cross_entropy
 
@@ -79,7 +80,8 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: Scalar = 0.07)
             f"leading dimension, but they have {x.shape} and {jnp.shape(labels)}."
         )
     unit, labels = _direction(x, (1,)), jnp.ravel(labels)
-    logits = (unit / temperature) @ unit.T
+    # Dividing by the temperature magnifies what an accelerator's rounded product would lose.
+    logits = matmul(unit / temperature, unit.T)
     same = labels[:, None] == labels[None, :]
     rivals = logsumexp_as(logits, (len(x), 1), where=~same, forward_mode=True)
     pairs = same & ~jnp.eye(len(x), dtype=bool)
