@@ -14,6 +14,7 @@ import mylib
 # Each page's title and the start of the modules that its names are defined in.
 TOPICS = {
     "Matrix optimizers": "optimizers.matrix",
+    "Routing": "routing",
     "Optimizers": "optimizers",
     "Contributed optimizers": "contrib",
     "Transformations": "transforms",

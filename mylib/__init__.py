@@ -9,6 +9,7 @@ from mylib import (
     optimizers,
     perturbations,
     projections,
+    routing,
     rules,
     schedules,
     testing,
@@ -18,7 +19,6 @@ from mylib import (
 )
 from mylib._core.types import *
 from mylib._engine.placement import state_shardings
-from mylib._engine.views import MatrixAxes
 from mylib._inspection.describing import describe
 from mylib.losses import *
 from mylib.low_precision import *
@@ -27,6 +27,7 @@ from mylib.numerics import *
 from mylib.numerics import safe_increment as safe_int32_increment
 from mylib.optimizers import *
 from mylib.optimizers.matrix import *
+from mylib.routing import *
 from mylib.schedules import *
 from mylib.transforms import *
 from mylib.transforms import partition as multi_transform

@@ -10,6 +10,7 @@ LAYERS = [
     ["_core"],
     ["tree", "linalg"],
     ["_engine", "losses", "projections", "assignment", "perturbations", "microbatching"],
+    ["routing"],
     ["transforms", "tree_utils.py", "numerics.py"],
     ["schedules", "low_precision"],
     ["optimizers"],

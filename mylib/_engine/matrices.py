@@ -65,6 +65,7 @@ def matrixwise(
     def init(params: Params) -> OptState:
         state = {name: slot.create(params) for name, slot in fields.items()}
         index, leaves, _ = paths.flatten_by_name(params)
+        index |= {piece.name: index[view.name] for view in views for piece in view.pieces}
         stacked = {}
         for key, members in plan.stacks.items():
             shape = sum(view.stack_shape[0] for view in members), *members[0].stack_shape[1:]
@@ -98,7 +99,8 @@ class _Plan:
     def stacks(self) -> dict[str, list[View]]:
         """The members of each stack, by name, since containers differ in how they order leaves."""
         stacks: dict[str, list[View]] = {}
-        for view in sorted(self.views, key=lambda view: view.name):
+        pieces = (piece for view in self.views for piece in view.pieces)
+        for view in sorted(pieces, key=lambda view: view.name):
             _, rows, columns = view.stack_shape
             stacks.setdefault(f"{rows}x{columns}_{view.dtype}", []).append(view)
         return stacks
@@ -122,6 +124,13 @@ def _step(
     factors = dict(state.factors) if "factors" in fields else {}
     hyper = hyperparameters.at_step(numbers, count)
 
+    # The parts of a fused matrix are extra leaves for the length of the step.
+    fused = [view for view in plan.views if view.parts and view.name in index]
+    for view in fused:
+        index |= {piece.name: len(grads) + i for i, piece in enumerate(view.pieces)}
+        for column in leaves.values():
+            column += jax.lax.split(column[index[view.name]], view.parts, view.outputs[0])
+
     for key, views in plan.stacks.items():
         _require_fit(plan, key, views, state, {n: grads[i] for n, i in index.items()})
         active = {view.name: index[view.name] for view in views if view.name in index}
@@ -137,7 +146,10 @@ def _step(
         for field, (name, i) in itertools.product(leaves, active.items()):
             leaves[field][i] = new[field][name]
 
-    changed = {field: structure.unflatten(column) for field, column in leaves.items()}
+    for view, column in itertools.product(fused, leaves.values()):
+        parts = [column[index[piece.name]] for piece in view.pieces]
+        column[index[view.name]] = jnp.concatenate(parts, view.outputs[0])
+    changed = {f: structure.unflatten(x[: structure.num_leaves]) for f, x in leaves.items()}
     changed |= {"count": count, "factors": factors}
     return changed["grad"], type(state)(*(changed[name] for name in fields))
 

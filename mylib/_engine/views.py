@@ -9,25 +9,6 @@ import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
-class MatrixAxes:
-    """The axes of a parameter that are a layer's inputs, and those that are its outputs.
-
-    Any other axes count separate matrices, as the layers of a scan do.
-    """
-
-    inputs: int | tuple[int, ...]
-    outputs: int | tuple[int, ...]
-
-    def __post_init__(self) -> None:
-        for name, axes in zip(("inputs", "outputs"), self.sides, strict=True):
-            object.__setattr__(self, name, axes)  # A list cannot be hashed.
-
-    @property
-    def sides(self) -> list[tuple[int, ...]]:
-        return [tuple(np.atleast_1d(axes).tolist()) for axes in (self.inputs, self.outputs)]
-
-
-@dataclasses.dataclass(frozen=True)
 class View:
     """One parameter as matrices of inputs by outputs, cut into blocks if they are too large."""
 
@@ -37,6 +18,21 @@ class View:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     block_size: int | None = None
+    parts: tuple[int, ...] = ()  # The sizes of a fused matrix's parts, along `outputs[0]`.
+
+    @property
+    def pieces(self) -> tuple["View", ...]:
+        """A view of each part of a fused matrix, as if it were a parameter. Or else this view."""
+        axis = self.outputs[0]
+        return tuple(
+            dataclasses.replace(
+                self,
+                name=f"{self.name}[{i}]",
+                shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]),
+                parts=(),
+            )
+            for i, size in enumerate(self.parts)
+        ) or (self,)
 
     @property
     def order(self) -> tuple[int, ...]:

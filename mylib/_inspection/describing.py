@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -37,16 +38,17 @@ def describe(tx: GradientTransformation, params: Params) -> Description:
         state = placement.abstract_state(tx, params)
     sizes = _bytes_by_owner(state, shapes)
     rules: dict[str, list[str]] = collections.defaultdict(list)
-    views: dict[str, str] = {}
+    views: dict[str, dict[str, View]] = collections.defaultdict(dict)
     for entry in entries:
         for name in entry.names:
             rules[name] += [] if entry.rule in _UNINFORMATIVE else [_label(entry.rule)]
         for view in entry.views:
-            views.setdefault(view.name, _show(view))
+            name = view.name if view.name in shapes else view.name.rpartition("[")[0]
+            views[name].setdefault(view.name, view)
             matrices = sum(member.stack_shape[0] for member in entry.views)
-            sizes[view.name] += _bytes(entry.stacked) * view.stack_shape[0] // matrices
+            sizes[name] += _bytes(entry.stacked) * view.stack_shape[0] // matrices
     rows = [
-        Row(name, shape, tuple(rules[name]), views.get(name, ""), sizes[name])
+        Row(name, shape, tuple(rules[name]), _show(views[name].values()), sizes[name])
         for name, shape in shapes.items()
     ]
     return Description(tuple(rows), sum(map(math.prod, shapes.values())), _bytes(state))
@@ -64,10 +66,14 @@ def _label(rule: str) -> str:
     return rule.removeprefix("scale_by_").replace("add_decayed_weights", "weight decay")
 
 
-def _show(view: View) -> str:
-    count, rows, columns = view.stack_shape
-    unit = "matrices" if view.cuts == (1, 1) else "blocks"
-    return f"{rows} x {columns}" if count == 1 else f"{count} {unit} of {rows} x {columns}"
+def _show(pieces: Iterable[View]) -> str:
+    counts: dict[tuple[str, str], int] = collections.Counter()
+    for view in pieces:
+        count, rows, columns = view.stack_shape
+        counts["matrices" if view.cuts == (1, 1) else "blocks", f"{rows} x {columns}"] += count
+    return ", ".join(
+        size if n == 1 else f"{n} {unit} of {size}" for (unit, size), n in counts.items()
+    )
 
 
 def _bytes_by_owner(state: OptState, shapes: dict[str, tuple[int, ...]]) -> dict[str, int]:

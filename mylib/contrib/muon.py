@@ -24,13 +24,14 @@ from mylib._core.types import (
 )
 from mylib._engine import shared, staging
 from mylib._engine.matrices import matrixwise
-from mylib._engine.routing import views_of
-from mylib._engine.views import MatrixAxes, View
+from mylib._engine.views import View
 from mylib.linalg._matrices import adjoint, unit_scaled
 from mylib.linalg.polar import newton_schulz, orthogonalize
 from mylib.optimizers.adam import adamw
-from mylib.optimizers.matrix._halves import routed
 from mylib.optimizers.matrix.muon import momentum
+from mylib.optimizers.matrix.routed import routed
+from mylib.routing import MatrixAxes
+from mylib.routing.deciding import views_of
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 _JORDAN = (3.4445, -4.775, 2.0315)

@@ -18,10 +18,10 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import census, each, hyperparameters, staging
-from mylib._engine.routing import views_of
 from mylib._engine.slots import advance_count
 from mylib._engine.views import View
 from mylib.linalg._matrices import largest_scale
+from mylib.routing.deciding import views_of
 from mylib.transforms.combining import chain
 
 

@@ -14,9 +14,9 @@ from mylib._engine.matrices import matrixwise
 from mylib.linalg._matrices import adjoint
 from mylib.linalg._triangular import invert_upper
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix._stacks import ADAM_RMS, identities, is_due, rms, unit_rms
 from mylib.optimizers.matrix.muon import momentum
+from mylib.optimizers.matrix.routed import descend, routed
 from mylib.transforms import chain
 
 

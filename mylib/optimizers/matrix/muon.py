@@ -23,8 +23,8 @@ from mylib._engine.matrices import matrixwise
 from mylib._engine.views import View
 from mylib.linalg import orthogonalize
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix._stacks import ADAM_RMS, unit_rms
+from mylib.optimizers.matrix.routed import descend, routed
 from mylib.transforms import chain
 
 

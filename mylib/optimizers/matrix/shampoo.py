@@ -22,7 +22,6 @@ from mylib._engine.matrices import matrixwise
 from mylib.linalg import einsum, inverse_root
 from mylib.linalg._matrices import identity_like
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix._stacks import (
     diagonal,
     identities,
@@ -31,6 +30,7 @@ from mylib.optimizers.matrix._stacks import (
     rms,
     unit_rms,
 )
+from mylib.optimizers.matrix.routed import descend, routed
 
 
 class ShampooFactors(NamedTuple):

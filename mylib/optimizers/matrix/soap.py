@@ -26,8 +26,8 @@ from mylib._engine.matrices import matrixwise
 from mylib.linalg import qr
 from mylib.linalg._matrices import adjoint, identity_like, matmul
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix._stacks import diagonal, identities, in_running_units, is_due
+from mylib.optimizers.matrix.routed import descend, routed
 
 # Added to eigenvalues, relative to their mean. Directions without gradient then stay as they are.
 _DAMPING = 1e-4

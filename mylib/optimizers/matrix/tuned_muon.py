@@ -13,8 +13,8 @@ from mylib._core.types import (
 )
 from mylib._engine import leafwise
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._halves import descend, routed
 from mylib.optimizers.matrix.muon import orthogonalized_momentum
+from mylib.optimizers.matrix.routed import descend, routed
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 

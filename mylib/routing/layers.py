@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from mylib._engine.views import MatrixAxes
+from mylib.routing.axes import MatrixAxes
 
 _WEIGHTS = {"kernel", "w", "weight"}
 _BIASES = {"b", "bias", "biases", "offset"}
@@ -84,7 +84,9 @@ class Model:
         if leaf not in self._hidden:
             return False
         axes = self.axes(leaf)
-        return all(math.prod(leaf.shape[i] for i in side) > 1 for side in axes.sides)
+        return all(
+            math.prod(leaf.shape[i] for i in side) > 1 for side in (axes.inputs, axes.outputs)
+        )
 
     def axes(self, leaf: Leaf) -> MatrixAxes:
         """The layout of a weight of two or more dimensions."""

@@ -12,8 +12,9 @@ from jax.tree_util import PyTreeDef
 from mylib._core import dtypes, paths
 from mylib._core.types import MaskOrFn, Params
 from mylib._engine import labels
-from mylib._engine.layers import Leaf, Model
-from mylib._engine.views import MatrixAxes, View
+from mylib._engine.views import View
+from mylib.routing.axes import MatrixAxes, view_of
+from mylib.routing.layers import Leaf, Model
 
 
 class Roles(NamedTuple):
@@ -85,12 +86,4 @@ def _owners(structure: PyTreeDef, owner: type | None = None) -> Iterator[type | 
 
 
 def _view(leaf: Leaf, dtype: np.dtype, axes: MatrixAxes) -> View:
-    name, rank = "/".join(leaf.path), len(leaf.shape)
-    inputs, outputs = (tuple(i + rank if i < 0 else i for i in side) for side in axes.sides)
-    used = inputs + outputs
-    if not (inputs and outputs and len(set(used) & set(range(rank))) == len(used)):
-        raise ValueError(
-            f"routing has {axes} for {name!r}, of shape {leaf.shape}. Give each side at least one "
-            "of the parameter's axes, and no axis twice."
-        )
-    return View(name, leaf.shape, dtype, inputs, outputs)
+    return view_of("/".join(leaf.path), leaf.shape, dtype, axes)

@@ -18,8 +18,8 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import staging
-from mylib._engine.routing import Roles, roles_of
 from mylib._engine.views import View
+from mylib.routing.deciding import Roles, roles_of
 from mylib.transforms import (
     PartitionState,
     add_decayed_weights,
