@@ -7,8 +7,9 @@ endif
 VENV := .venv-$(VERSION)
 NEWEST := .venv-$(VERSION)-newest
 COLABS := .venv-$(VERSION)-colabs
+ECOSYSTEM := .venv-$(VERSION)-ecosystem
 
-.PHONY: demo test test-contract lint bench test-newest-jax conformance docs colabs wheel corpus
+.PHONY: demo test test-contract lint bench test-newest-jax test-ecosystem conformance docs colabs wheel corpus
 .PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
 
 demo: $(VENV)/has-examples
@@ -33,7 +34,12 @@ bench: $(VENV)/has-bench
 test-newest-jax: $(NEWEST)/bin/pip
 	$(NEWEST)/bin/pip install -q --upgrade -e '.[contract]' jax jaxlib
 	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg \
-		tests/low_precision tests/scaling/test_meshes.py tests/test_large_inputs.py $(ARGS)
+		tests/low_precision tests/routing tests/scaling/test_meshes.py tests/test_large_inputs.py $(ARGS)
+
+# Libraries whose models or training loops use mylib. They bring many packages of their own.
+test-ecosystem: $(ECOSYSTEM)/bin/pip
+	$(ECOSYSTEM)/bin/pip install -q -c constraints.txt -c tests/ecosystem/constraints.txt -e '.[ecosystem]'
+	$(ECOSYSTEM)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/ecosystem/test_*.py $(ARGS)
 
 # The tests that ship inside Optax's wheel, run against mylib.
 conformance: $(VENV)/has-conformance
