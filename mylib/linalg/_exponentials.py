@@ -1,12 +1,18 @@
-"""The values and pullbacks of softmax, log-softmax and log-sum-exp."""
+"""The values and pullbacks of softmax, log-softmax and log-sum-exp.
 
-import functools
-from typing import NamedTuple
+They take `x` in its own precision, and give float32 or better. The sums hold no selection, for
+which XLA's CPU compiler would store their terms.
+
+Where one entry has nearly all the weight, what matters is the little that the others have. A sum
+that includes that entry rounds it away, so logarithms and pullbacks take a second sum.
+"""
 
 import jax
 import jax.numpy as jnp
 
-from mylib._core.rescue import plain_if_finite
+from mylib._core.arrays import nonzero
+from mylib._core.dtypes import widen
+from mylib._core.rescue import with_rescue
 from mylib.linalg._axes import Axes
 from mylib.linalg._primitive import primitive
 
@@ -15,79 +21,96 @@ def hide(x: jax.Array, mask: jax.Array | None, fill: float) -> jax.Array:
     return x if mask is None else jnp.where(mask, x, fill)
 
 
-class _Parts(NamedTuple):
-    peak: jax.Array  # The maximum of each group.
-    shifted: jax.Array  # `x - peak`.
-    total: jax.Array  # The sum of the exponentials of that, and 1 for an empty group.
-
-
-def parts(x: jax.Array, axes: Axes, mask: jax.Array | None) -> _Parts:
-    x = hide(x, mask, -jnp.inf)
-    peak = jnp.max(x, axes, keepdims=True, initial=-jnp.inf)
-    shifted = shift(x, peak)
-    total = jnp.sum(jnp.exp(shifted), axes, keepdims=True)
-    return _Parts(peak, shifted, jnp.where(total == 0, 1, total))
-
-
-def plain_parts(x: jax.Array, axes: Axes) -> _Parts:
-    """As `parts` if each group's maximum is finite. If not, its total is NaN."""
-    peak = jnp.max(x, axes, keepdims=True, initial=-jnp.inf)
-    return _Parts(peak, x - peak, jnp.sum(jnp.exp(x - peak), axes, keepdims=True))
+def peak_of(x: jax.Array, axes: Axes) -> jax.Array:
+    return jnp.max(x, axes, keepdims=True, initial=-jnp.inf)
 
 
 def shift(x: jax.Array, peak: jax.Array) -> jax.Array:
-    peak = jnp.maximum(peak, jnp.finfo(x.dtype).min)
-    # At the peak `x - peak` need not be 0: both may be infinite, or XLA may recompute `x` with
-    # other rounding.
+    """`x - peak`, with 0 at a peak of `+inf`, and `-inf` in a group that has nothing else."""
+    x = widen(x)
+    peak = jnp.maximum(widen(peak), jnp.finfo(x.dtype).min)
     return jnp.where(x >= peak, 0, x - peak)
 
 
+@jax.custom_jvp
+def exponentials(x: jax.Array, peak: jax.Array) -> jax.Array:
+    """`exp(shift(x, peak))`, to be summed. Derivatives take the peak as constant."""
+    # Without the minimum, XLA could fuse a product in `x` with the subtraction, and miss 0 at the
+    # peak. In the other order, JAX 0.10 would lose a NaN.
+    x = widen(x)
+    top = jnp.clip(widen(peak), jnp.finfo(x.dtype).min, jnp.finfo(x.dtype).max)
+    return jnp.exp(jnp.minimum(top, x) - top)
+
+
+exponentials.defjvps(lambda dx, out, x, peak: out * widen(dx), None)
+
+
+def _total(x: jax.Array, peak: jax.Array, axes: Axes) -> jax.Array:
+    return nonzero(jnp.sum(exponentials(x, peak), axes, keepdims=True))
+
+
+def log_total(x: jax.Array, peak: jax.Array, axes: Axes) -> jax.Array:
+    """`log(sum(exp(x - peak)))`, to full relative precision, and 0 for an empty group."""
+    rest, terms = _total(x, peak, axes) - 1, exponentials(x, peak)
+
+    def without_the_peak() -> jax.Array:
+        return jnp.where(rest < 0.5, jnp.sum(terms - jnp.floor(terms), axes, keepdims=True), rest)
+
+    return jnp.log1p(with_rescue(jnp.all(rest > 0.1), rest, without_the_peak, x.size))
+
+
+def less_expected(weights: jax.Array, p: jax.Array, axes: Axes) -> jax.Array:
+    """`weights - p * sum(weights)`, which is the pullback of the log-softmax."""
+    rough = weights - p * jnp.sum(weights, axes, keepdims=True)
+    # That should add up to 0. What it lacks was lost to cancellation where `p` is near 1.
+    return rough - p * jnp.sum(rough, axes, keepdims=True)
+
+
 def _softmax(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
-    _, shifted, total = parts(x, axes, mask)
-    return jnp.exp(shifted) / total
+    x = hide(x, mask, -jnp.inf)
+    peak = peak_of(x, axes)
+    return exponentials(x, peak) / _total(x, peak, axes)
 
 
 def _softmax_pullback(
     ct: jax.Array, x: jax.Array, out: jax.Array, axes: Axes, mask: jax.Array | None
 ) -> jax.Array:
     ct = hide(ct, mask, 0)
-    return out * (ct - jnp.sum(out * ct, axes, keepdims=True))
+    mean = jnp.sum(out * ct, axes, keepdims=True)
+    excess = jnp.sum(out * (mean - ct), axes, keepdims=True)  # The mean's rounding error.
+    return (out * ((ct - mean) + excess)).astype(x.dtype)
 
 
 def _log_softmax(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
-    _, shifted, total = parts(x, axes, mask)
-    return shifted - jnp.log(total)
+    x = hide(x, mask, -jnp.inf)
+    peak = peak_of(x, axes)
+    return shift(x, peak) - log_total(x, peak, axes)
 
 
 def _log_softmax_pullback(
     ct: jax.Array, x: jax.Array, out: jax.Array, axes: Axes, mask: jax.Array | None
 ) -> jax.Array:
-    ct = hide(ct, mask, 0)
-    slope = ct - jnp.exp(out) * jnp.sum(ct, axes, keepdims=True)
-    return jnp.where(parts(x, axes, mask).peak == -jnp.inf, 0, slope)
+    slope = less_expected(hide(ct, mask, 0), jnp.exp(out), axes)
+    return jnp.where(peak_of(hide(x, mask, -jnp.inf), axes) == -jnp.inf, 0, slope).astype(x.dtype)
 
 
 def _logsumexp(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
-    peak, _, total = parts(x, axes, mask)
-    return peak + jnp.log(total)
-
-
-def _logsumexp_alone(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
-    def plain(x: jax.Array) -> jax.Array:
-        peak, _, total = plain_parts(x, axes)
-        return peak + jnp.log(total)
-
-    careful = functools.partial(_logsumexp, axes=axes, mask=mask)
-    return plain_if_finite(plain, careful, x) if mask is None else careful(x)
+    x = hide(x, mask, -jnp.inf)
+    peak = peak_of(x, axes)
+    total = _total(x, peak, axes)
+    rough = widen(peak) + jnp.log(total)
+    # Beside a peak that is not near 0, the result has no room for what a second sum would add.
+    is_fine = jnp.all((total > 1.1) | (jnp.abs(peak) > 0.1))
+    return with_rescue(is_fine, rough, lambda: widen(peak) + log_total(x, peak, axes), x.size)
 
 
 def _logsumexp_pullback(
     ct: jax.Array, x: jax.Array, out: jax.Array, axes: Axes, mask: jax.Array | None
 ) -> jax.Array:
     # `exp(x - out)` would be wrong for a large `x`, where `out` has rounded the logarithm away.
-    return ct * SOFTMAX(x, axes, True, mask)
+    return (ct * SOFTMAX(x, axes, True, mask)).astype(x.dtype)
 
 
 SOFTMAX = primitive(_softmax, _softmax_pullback)
 LOG_SOFTMAX = primitive(_log_softmax, _log_softmax_pullback)
-LOGSUMEXP = primitive(_logsumexp, _logsumexp_pullback, _logsumexp_alone)
+LOGSUMEXP = primitive(_logsumexp, _logsumexp_pullback)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from mylib._core import dtypes
 from mylib.linalg import _axes
 from mylib.linalg._axes import Axes, Shape
 from mylib.linalg._exponentials import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
@@ -29,7 +30,8 @@ def _run(
             )
         mask = jnp.broadcast_to(mask.astype(bool), x.shape)
     wide, restore = to_float(x)
-    return restore(operation(wide, axes, forward_mode, mask).reshape(shape))
+    x = x if dtypes.is_half(x) else wide  # XLA would store a float32 copy.
+    return restore(operation(x, axes, forward_mode, mask).reshape(shape))
 
 
 def _as_mask(where: ArrayLike | None) -> jax.Array | None:

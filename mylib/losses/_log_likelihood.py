@@ -1,91 +1,96 @@
-"""Sums over a log-softmax that never form all of it, which would double their time."""
+"""Sums over a log-softmax that never form all of it, which would double their time.
+
+They take logits and weights in their own precision, and give float32 or better.
+"""
 
 import functools
-from typing import TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
-from mylib._core.rescue import plain_if_finite
+from mylib._core.arrays import nonzero
+from mylib._core.compiler import widened_apart
+from mylib._core.dtypes import widen
 from mylib.linalg._axes import Axes
-from mylib.linalg._exponentials import LOG_SOFTMAX, SOFTMAX, hide, parts, plain_parts, shift
-from mylib.linalg._primitive import primitive
+from mylib.linalg._exponentials import (
+    LOG_SOFTMAX,
+    SOFTMAX,
+    exponentials,
+    hide,
+    less_expected,
+    log_total,
+    peak_of,
+    shift,
+)
 
-_Choice: TypeAlias = tuple[jax.Array, jax.Array | None]  # An index for each row, and a mask.
-
-
-def _log_softmax_at(x: jax.Array, axes: Axes, choice: _Choice) -> jax.Array:
-    index, mask = choice
-    peak, _, total = parts(x, axes, mask)
-    return shift(jnp.take_along_axis(x, index, axis=-1, mode="clip"), peak) - jnp.log(total)
-
-
-def _log_softmax_at_pullback(
-    ct: jax.Array, x: jax.Array, out: jax.Array, axes: Axes, choice: _Choice
-) -> jax.Array:
-    index, mask = choice
-    is_chosen = jax.lax.broadcasted_iota(index.dtype, x.shape, x.ndim - 1) == index
-    return ct * (is_chosen.astype(x.dtype) - SOFTMAX(x, axes, True, mask))
+_EXACT_IN_FLOAT32 = 2**24
 
 
-_LOG_SOFTMAX_AT = primitive(_log_softmax_at, _log_softmax_at_pullback)
+class _Split(NamedTuple):
+    chosen: jax.Array  # The chosen logit, less the largest.
+    terms: jax.Array  # The exponentials of all the logits, less the largest.
+    others: jax.Array  # The sum of all but the chosen term.
+    total: jax.Array  # The sum of them all.
 
 
+def _split(x: jax.Array, index: jax.Array, mask: jax.Array | None) -> _Split:
+    x, index = hide(x, mask, -jnp.inf), index[..., None]
+    peak = jax.lax.stop_gradient(peak_of(x, (x.ndim - 1,)))
+    terms = exponentials(x, peak)
+    if x.shape[-1] <= _EXACT_IN_FLOAT32:
+        # No term reaches 2, so this clears the chosen one alone, and without a selection.
+        gaps = jnp.abs(2 * _classes(x, terms.dtype) - 2 * index.astype(terms.dtype))
+        others = jnp.minimum(gaps, terms).sum(-1, keepdims=True)
+    else:
+        others = terms.sum(-1, keepdims=True, where=_classes(x, index.dtype) != index)
+    chosen = jnp.take_along_axis(widened_apart(x), index, axis=-1, mode="clip")
+    return _Split(shift(chosen, peak), terms, others, others + exponentials(chosen, peak))
+
+
+def _classes(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return jax.lax.broadcasted_iota(dtype, (1,) * (x.ndim - 1) + x.shape[-1:], x.ndim - 1)
+
+
+@jax.custom_jvp
 def log_softmax_at(x: jax.Array, index: jax.Array, mask: jax.Array | None) -> jax.Array:
     """One entry of the log-softmax of each row."""
-    axes = (x.ndim - 1,)
-
-    def plain(x: jax.Array, index: jax.Array) -> jax.Array:
-        peak, _, total = plain_parts(x, axes)
-        return (jnp.take_along_axis(x, index, axis=-1, mode="clip") - peak) - jnp.log(total)
-
-    def careful(x: jax.Array, index: jax.Array) -> jax.Array:
-        return _LOG_SOFTMAX_AT(x, axes, True, (index, mask))
-
-    run = functools.partial(plain_if_finite, plain, careful) if mask is None else careful
-    return run(x, index[..., None])[..., 0]
+    chosen, _, others, _ = _split(x, index, mask)
+    return (chosen - jnp.log1p(jnp.maximum(others + jnp.expm1(chosen), 0)))[..., 0]
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@log_softmax_at.defjvp
+def _log_softmax_at_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (x, index, mask), dx = primals, widen(tangents[0])
+    _, terms, others, total = _split(x, index, mask)
+    slope = jnp.where(_classes(x, index.dtype) == index[..., None], others, -terms)
+    return log_softmax_at(x, index, mask), jnp.sum(slope * dx, -1) / nonzero(total[..., 0])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def weighted_log_softmax(
     axes: Axes, x: jax.Array, weights: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
     """Each group's sum of `weights * log_softmax`, in which `0 * -inf` is 0."""
-
-    def plain(x: jax.Array, weights: jax.Array) -> jax.Array:
-        _, shifted, total = plain_parts(x, axes)
-        log_total = jnp.log(total).squeeze(axes)
-        return jnp.sum(weights * shifted, axes) - jnp.sum(weights, axes) * log_total
-
-    def careful(x: jax.Array, weights: jax.Array) -> jax.Array:
-        return carefully_weighted(axes, x, weights, mask)
-
-    return plain_if_finite(plain, careful, x, weights) if mask is None else careful(x, weights)
+    x, weights = hide(x, mask, -jnp.inf), hide(weights, mask, 0)
+    peak = peak_of(x, axes)
+    shifted = shift(x, peak)
+    terms = jnp.where((weights != 0) | (shifted != -jnp.inf), widen(weights) * shifted, 0)
+    weight = jnp.sum(widened_apart(weights), axes)
+    return jnp.sum(terms, axes) - weight * log_total(x, peak, axes).squeeze(axes)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def carefully_weighted(
-    axes: Axes, x: jax.Array, weights: jax.Array, mask: jax.Array | None
-) -> jax.Array:
-    """`weighted_log_softmax`, from the exponentials that a softmax beside it would use too."""
-    _, shifted, total = parts(x, axes, mask)
-    weights = hide(weights, mask, 0)
-    counts = (weights != 0) | (shifted != -jnp.inf)
-    weighted = jnp.sum(jnp.where(counts, weights * shifted, 0), axes)
-    return weighted - jnp.sum(weights, axes) * jnp.log(total).squeeze(axes)
-
-
-@functools.partial(carefully_weighted.defjvp, symbolic_zeros=True)
-def _carefully_weighted_jvp(axes: Axes, primals: tuple, tangents: tuple) -> tuple:
+@functools.partial(weighted_log_softmax.defjvp, symbolic_zeros=True)
+def _weighted_log_softmax_jvp(axes: Axes, primals: tuple, tangents: tuple) -> tuple:
     (x, weights, mask), (dx, d_weights, _) = primals, tangents
-    out = carefully_weighted(axes, x, weights, mask)
+    out = weighted_log_softmax(axes, x, weights, mask)
     slope = jnp.zeros_like(out)
     if not isinstance(dx, SymbolicZero):
-        kept = hide(weights, mask, 0)
-        expected = SOFTMAX(x, axes, True, mask) * jnp.sum(kept, axes, keepdims=True)
-        slope += jnp.sum((kept - expected) * dx, axes)
+        kept = widen(hide(weights, mask, 0))
+        slope += jnp.sum(less_expected(kept, SOFTMAX(x, axes, True, mask), axes) * widen(dx), axes)
     if not isinstance(d_weights, SymbolicZero):
         log_p = LOG_SOFTMAX(x, axes, True, mask)
-        slope += jnp.sum(jnp.where(log_p == -jnp.inf, 0, log_p) * d_weights, axes)
+        slope += jnp.sum(jnp.where(log_p == -jnp.inf, 0, log_p) * widen(d_weights), axes)
     return out, slope

@@ -29,9 +29,23 @@ def entrywise(**values: Any) -> tuple[list[jax.Array], Restore]:
     return list(jnp.broadcast_arrays(*arrays)), restore
 
 
-def vectors(axis: Axis, remedy: str = "", **values: Any) -> tuple[list[jax.Array], Axes, Restore]:
-    """As `floats`, for vectors along `axis`. Only the other axes broadcast."""
+def unwidened(**values: Any) -> tuple[list[jax.Array], Restore]:
+    """As `floats`, but half precision stays so, for a loss that widens it at each use.
+
+    XLA would store a float32 copy that had several uses.
+    """
     arrays, restore = floats(**values)
+    return [
+        jnp.asarray(given) if dtypes.is_half(given) and x.dtype == jnp.float32 else x
+        for given, x in zip(values.values(), arrays, strict=True)
+    ], restore
+
+
+def vectors(
+    axis: Axis, remedy: str = "", convert: Callable[..., Any] = floats, **values: Any
+) -> tuple[list[jax.Array], Axes, Restore]:
+    """As `convert`, for vectors along `axis`. Only the other axes broadcast."""
+    arrays, restore = convert(**values)
     ndim = max(x.ndim for x in arrays)
     axes = axes_of(axis, ndim)
     arrays = [x.reshape((1,) * (ndim - x.ndim) + x.shape) for x in arrays]
@@ -86,4 +100,6 @@ def by_label(
 
 def times(weight: jax.Array, x: jax.Array) -> jax.Array:
     """`weight * x`, where a weight of 0 wins over an infinity."""
-    return weight * jnp.where((weight == 0) & jnp.isinf(x), 0, x)
+    wins = (weight == 0) & jnp.isinf(x)
+    # With the selection last, a sum of these stores one array on a CPU, and not both factors.
+    return jnp.where(wins, 0, weight * jnp.where(wins, 0, x))

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import checks
-from mylib._core.arrays import compiled, floats
+from mylib._core.arrays import compiled, nonzero
+from mylib._core.compiler import widened_apart
+from mylib._core.dtypes import wide, widen
 from mylib._core.types import Scalar
-from mylib.linalg._exponentials import SOFTMAX, hide
-from mylib.losses._log_likelihood import carefully_weighted, log_softmax_at, weighted_log_softmax
-from mylib.losses._operands import Axis, axes_of, indices, mask_of, vectors
+from mylib.linalg._axes import Axes
+from mylib.linalg._exponentials import SOFTMAX, hide, less_expected
+from mylib.losses._log_likelihood import log_softmax_at, weighted_log_softmax
+from mylib.losses._operands import Axis, axes_of, indices, mask_of, times, unwidened, vectors
 
 _FOR_INDICES = "For class indices, use softmax_cross_entropy_with_integer_labels."
 _FOR_PROBABILITIES = "For probabilities or one-hot labels, use softmax_cross_entropy."
@@ -34,7 +37,7 @@ def softmax_cross_entropy(
     >>> mylib.softmax_cross_entropy(jnp.array([-jnp.inf, 0.0, 0.0]), jnp.array([0, 1, 0])).round(3)
     Array(0.693, dtype=float32)
     """
-    arrays, axes, restore = vectors(axis, _FOR_INDICES, logits=logits, labels=labels)
+    arrays, axes, restore = vectors(axis, _FOR_INDICES, unwidened, logits=logits, labels=labels)
     x, y = jnp.broadcast_arrays(*arrays)
     return restore(-weighted_log_softmax(axes, x, y, mask_of(where, x.shape, axes)))
 
@@ -44,12 +47,14 @@ def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Arra
     return softmax_cross_entropy(logits, labels)
 
 
-@compiled("axis")
+@compiled("axis", label_smoothing=checks.fraction)
 def softmax_cross_entropy_with_integer_labels(
     logits: ArrayLike,
     labels: ArrayLike,
     axis: int | tuple[int, ...] = -1,
     where: ArrayLike | None = None,
+    *,
+    label_smoothing: Scalar | None = None,
 ) -> jax.Array:
     """`-log_softmax(logits)[label]` for each example.
 
@@ -61,8 +66,18 @@ def softmax_cross_entropy_with_integer_labels(
       labels: Integers, in the shape of `logits` without the class axes.
       axis: The axis of the classes. Several are flattened, in the order given.
       where: False for classes to leave out, or, without the class axes, for whole examples.
+      label_smoothing: The share of each label that is spread evenly over all the classes that
+        count, as by `smooth_labels`.
+
+    Returns:
+      A loss for each example, in the shape of `labels`.
+
+    >>> logits, labels = jnp.log(jnp.array([[0.5, 0.5], [0.9, 0.1]])), jnp.array([0, 0])
+    >>> loss = mylib.softmax_cross_entropy_with_integer_labels
+    >>> loss(logits, labels, label_smoothing=0.1).round(2)
+    Array([0.69, 0.22], dtype=float32)
     """
-    (x,), restore = floats(logits=logits)
+    (x,), restore = unwidened(logits=logits)
     axes = axes_of(axis, x.ndim)
     examples = tuple(size for i, size in enumerate(x.shape) if i not in axes)
     classes = math.prod(x.shape[i] for i in axes)
@@ -76,8 +91,17 @@ def softmax_cross_entropy_with_integer_labels(
     if mask is not None:
         mask = classes_last(mask)
         counts &= jnp.take_along_axis(mask, labels[..., None], axis=-1, mode="clip")[..., 0]
-    loss = -log_softmax_at(classes_last(x), labels, mask)
+    x = classes_last(x)
+    loss = -log_softmax_at(x, labels, mask)
+    if label_smoothing is not None:
+        share = jnp.asarray(label_smoothing, loss.dtype)
+        loss = times(1 - share, loss) - times(share, _mean_log_softmax(x, mask))
     return restore(jnp.where(counts, loss * jnp.where(labels < classes, 1, jnp.nan), 0))
+
+
+def _mean_log_softmax(x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    total = weighted_log_softmax((x.ndim - 1,), x, jnp.ones_like(x), mask)
+    return total / (x.shape[-1] if mask is None else nonzero(mask.sum(-1, total.dtype)))
 
 
 @compiled("axis", epsilon=checks.finite)
@@ -93,11 +117,36 @@ def poly_loss_cross_entropy(
 
     Leng et al., 2022, arXiv:2204.12511. `where` is False for classes to leave out.
     """
-    arrays, axes, restore = vectors(axis, "Pass one-hot labels.", logits=logits, labels=labels)
+    arrays, axes, restore = vectors(
+        axis, "Pass one-hot labels.", unwidened, logits=logits, labels=labels
+    )
     x, y = jnp.broadcast_arrays(*arrays)
     mask = mask_of(where, x.shape)
-    missed = jnp.sum(hide(y, mask, 0) * (1 - SOFTMAX(x, axes, True, mask)), axes)
-    return restore(epsilon * missed - carefully_weighted(axes, x, y, mask))
+    return restore(_poly(axes, x, hide(y, mask, 0), jnp.asarray(epsilon, wide(x.dtype)), mask))
+
+
+def _poly_value(
+    axes: Axes, x: jax.Array, y: jax.Array, epsilon: jax.Array, mask: jax.Array | None
+) -> jax.Array:
+    # `sum(y * (1 - p))` goes by predicted class, as `1 - p` would cancel for a confident one.
+    others = widened_apart(y).sum(axes, keepdims=True) - widen(y)
+    missed = jnp.sum(SOFTMAX(x, axes, True, mask) * others, axes)
+    return epsilon * missed - weighted_log_softmax(axes, x, y, mask)
+
+
+_poly = jax.custom_jvp(_poly_value, nondiff_argnums=(0,))
+
+
+@_poly.defjvp
+def _poly_jvp(axes: Axes, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The logits' slope is that of one cross-entropy, with reweighted labels."""
+    (x, y, epsilon, mask), (dx, dy, d_epsilon, _) = primals, tangents
+    out, change = jax.jvp(
+        lambda y, epsilon: _poly_value(axes, x, y, epsilon, mask), (y, epsilon), (dy, d_epsilon)
+    )
+    p = SOFTMAX(x, axes, True, mask)
+    slope = less_expected(widen(y) * (1 + epsilon * p), p, axes)
+    return out, change - jnp.sum(slope * widen(dx), axes)
 
 
 @compiled("axis", alpha=checks.fraction)

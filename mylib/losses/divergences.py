@@ -12,24 +12,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core.arrays import compiled, nonzero
-from mylib._core.rescue import plain_if_finite
 from mylib.linalg._exponentials import hide
 from mylib.losses._operands import Axis, mask_of, times, vectors
 
 
 def _summed(
-    term: Callable[..., jax.Array],
-    axis: Axis,
-    where: ArrayLike | None,
-    plain: Callable[..., jax.Array] | None = None,
-    **pair: Any,
+    term: Callable[..., jax.Array], axis: Axis, where: ArrayLike | None, **pair: Any
 ) -> jax.Array:
-    """`plain` is a cheaper term, which is right wherever it is finite."""
     arrays, axes, restore = vectors(axis, **pair)
     mask = mask_of(where, jnp.broadcast_shapes(*(x.shape for x in arrays)))
-    if plain and mask is None:
-        sums = (lambda *xs, f=f: jnp.sum(f(*xs), axes) for f in (plain, term))
-        return restore(plain_if_finite(*sums, *arrays))
     # The inputs are hidden too, or a NaN among them would reach the gradient.
     return restore(jnp.sum(hide(term(*(hide(x, mask, 1) for x in arrays)), mask, 0), axes))
 
@@ -56,13 +47,10 @@ def kl_divergence_with_log_targets(
     """`kl_divergence` from the targets `exp(log_targets)`."""
 
     def term(log_q: jax.Array, log_p: jax.Array) -> jax.Array:
-        return jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q)
+        counts = log_p != -jnp.inf
+        return hide(jnp.exp(log_p) * hide(log_p - log_q, counts, 0), counts, 0)
 
-    def plain(log_q: jax.Array, log_p: jax.Array) -> jax.Array:
-        return jnp.exp(log_p) * (log_p - log_q)
-
-    pair = dict(log_predictions=log_predictions, log_targets=log_targets)
-    return _summed(term, axis, where, plain, **pair)
+    return _summed(term, axis, where, log_predictions=log_predictions, log_targets=log_targets)
 
 
 @compiled("axis")

@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 
 from mylib._core import simplex
 from mylib._core.arrays import compiled
-from mylib._core.rescue import plain_if_finite
 from mylib.linalg import reduce_max
 from mylib.losses._operands import by_label, times, vectors
 
@@ -79,9 +78,7 @@ def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> jax.Array
 
 @compiled()
 def _score(x: jax.Array, y: jax.Array) -> jax.Array:
-    return plain_if_finite(
-        lambda x, y: jnp.sum(y * x, -1), lambda x, y: jnp.sum(times(y, x), -1), x, y
-    )
+    return jnp.sum(times(y, x), -1)
 
 
 def make_fenchel_young_loss(max_fun: Callable[..., ArrayLike]) -> Callable[..., jax.Array]:

@@ -6,8 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from mylib._core.arrays import compiled
+from mylib._core.dtypes import wide
 from mylib.losses._log_likelihood import weighted_log_softmax
-from mylib.losses._operands import entrywise, mask_of, vectors
+from mylib.losses._operands import entrywise, mask_of, unwidened, vectors
+
+
+@compiled()
+def _losses(x: jax.Array, y: jax.Array, mask: jax.Array | None) -> jax.Array:
+    return -weighted_log_softmax((x.ndim - 1,), x, y, mask)
 
 
 def ranking_softmax_loss(
@@ -28,14 +35,14 @@ def ranking_softmax_loss(
       reduce_fn: Called as `reduce_fn(losses, where=lists_that_count)`. If no list counts the result
         is 0. None returns each list's loss.
     """
-    (x, y), axes, restore = vectors(-1, logits=logits, labels=labels)
+    (x, y), _, restore = vectors(-1, "", unwidened, logits=logits, labels=labels)
     if weights is not None:
         (y, factors), _ = entrywise(labels=y, weights=weights)
-        y = (y * factors).astype(x.dtype)
+        y = (y * factors).astype(wide(x.dtype))
     if x.shape != y.shape:
         x, y = jnp.broadcast_arrays(x, y)
     mask = mask_of(where, x.shape)
-    losses = -weighted_log_softmax(axes, x, y, mask)
+    losses = _losses(x, y, mask)
     if reduce_fn is None:
         return restore(losses)
     if mask is None:
