@@ -1,0 +1,1 @@
+"""Reads each parameter's role from the jaxpr of a loss."""

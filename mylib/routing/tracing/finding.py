@@ -1,0 +1,85 @@
+"""Finds what each parameter is, from how the loss uses it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from mylib._core.types import Params, Tree
+from mylib.routing.roles import Role
+from mylib.routing.tracing.evidence import Evidence
+from mylib.routing.tracing.values import DATA, Trail, Value
+from mylib.routing.tracing.walking import walk
+
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+
+
+def find_roles(loss: Callable[..., Any], params: Params, /, *args: Any, **kwargs: Any) -> Tree:
+    """Finds each parameter's role, and each matrix's axes, from how `loss` uses them.
+
+    It traces `loss(params, *args, **kwargs)` on shapes alone, so it allocates nothing, and names
+    play no part. It follows each weight through casts, reshapes, slices, scaling and weight
+    normalisation, into control flow and JAX's transformations, up to the product, convolution or
+    look-up that takes it. A weight that enters something else, such as a custom kernel, is left to
+    the default routing, and `describe` says so.
+
+    Args:
+      loss: A function that JAX can trace. It may return anything, such as a loss and its metrics.
+      params: The parameters, as arrays or as a `jax.ShapeDtypeStruct` for each.
+      *args: More arguments for `loss`. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
+        else is passed as it is.
+      **kwargs: Keyword arguments for `loss`, which are treated likewise.
+
+    Returns:
+      A `Role` for each leaf, in the structure of `params`. Any `routing=` takes it.
+
+    >>> def loss(params, tokens):
+    ...     words, mix, out = params
+    ...     heads = jnp.tanh(jnp.einsum("td,hfd->thf", words[tokens], mix))
+    ...     return jnp.mean(heads.reshape(-1, 8) @ out)
+    >>> params = [jnp.ones((100, 16)), jnp.ones((2, 4, 16)), jnp.ones((8, 100))]
+    >>> roles = mylib.find_roles(loss, params, jnp.arange(3))
+    >>> [role.name for role in roles], roles[1].axes
+    (['table', 'matrix', 'head'], MatrixAxes(inputs=2, outputs=(0, 1)))
+    >>> state = mylib.tuned_muon(1e-2, routing=roles).init(params)
+    """
+    if not callable(loss):
+        raise ValueError(
+            f"find_roles takes the loss function first and then the parameters, but its first "
+            f"argument is a {type(loss).__name__}."
+        )
+    structure = jax.tree.structure(params)
+    jaxpr, arrays = _trace(loss, params, args, kwargs)
+    shapes = {
+        index: array.shape
+        for index, array in arrays.items()
+        if index < structure.num_leaves and jnp.issubdtype(array.dtype, jnp.inexact)
+    }
+    evidence = Evidence(shapes)
+    arguments = [Value((Trail.start(i, shapes[i]),)) if i in shapes else DATA for i in arrays]
+    walk(evidence, jaxpr, arguments)
+    if shapes and not evidence.used:
+        raise ValueError(
+            "find_roles: loss uses none of the parameters. It must compute with its first "
+            "argument, and not with a model that it closes over."
+        )
+    roles, untrained = evidence.roles(), Role("other", None, "not a floating-point array")
+    return structure.unflatten(roles.get(i, untrained) for i in range(structure.num_leaves))
+
+
+def _trace(
+    loss: Callable[..., Any], params: Params, args: tuple, kwargs: dict[str, Any]
+) -> tuple[Jaxpr, dict[int, Any]]:
+    """The loss as a jaxpr of the arrays among its arguments, and those by their index as leaves."""
+    leaves, structure = jax.tree.flatten((params, args, kwargs))
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
+
+    def of_arrays(tracers: dict[int, jax.Array]) -> list[jax.Array]:
+        params, args, kwargs = structure.unflatten(tracers.get(i, x) for i, x in enumerate(leaves))
+        results = jax.tree.leaves(loss(params, *args, **kwargs))
+        return [result for result in results if isinstance(result, jax.Array)]
+
+    return jax.make_jaxpr(of_arrays)(arrays).jaxpr, arrays

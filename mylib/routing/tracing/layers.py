@@ -1,0 +1,202 @@
+"""Reading a weight's inputs and outputs from the product, convolution or look-up that takes it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from mylib.routing.tracing.evidence import Evidence
+from mylib.routing.tracing.rearranging import note_separated
+from mylib.routing.tracing.values import REPEATED, Shape, Trail, Use, Value, joined, shape_of
+
+
+class Operand(NamedTuple):
+    """One side of a product: its dimensions that are summed, and those that are batched."""
+
+    value: Value
+    shape: Shape
+    summed: tuple[int, ...]
+    batch: tuple[int, ...]
+
+    @property
+    def free(self) -> list[int]:
+        return [i for i in range(len(self.shape)) if i not in (*self.summed, *self.batch)]
+
+    def uses(self) -> dict[Trail, Use]:
+        """The ways in which this side could be a layer's weight."""
+        factors = [trail for trail in self.value.weights if trail.inner]
+        # The factors of one weight share its stacking. Queries that were split into heads do not.
+        are_factors = len({bool(trail.axes(self.batch)) for trail in factors}) == 1
+        found = {}
+        for trail in self.value.weights:
+            inputs, outputs = trail.axes(self.summed), trail.axes(self.free)
+            if REPEATED in trail.marks([*self.summed, *self.free]):
+                continue  # It was added to a batch, as a bias or a position embedding is.
+            if trail.inner and not (are_factors and bool(inputs) != bool(outputs)):
+                continue
+            if (inputs and outputs) or not trail.is_picked:
+                found[trail] = Use(trail.leaf, inputs or trail.inner, outputs or trail.inner)
+        return found if self.summed else {}
+
+    def likeness(self) -> tuple[bool, ...]:
+        """How much this side is like a weight matrix, for comparison with the other side."""
+        uses = self.uses()
+        return (
+            any(use.inputs and use.outputs for use in uses.values()),
+            any(not trail.inner for trail in uses),
+            not self.value.is_activation,
+            not self.value.is_data,
+        )
+
+
+def product(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backward: bool) -> Value:
+    """The result of `dot_general` or `ragged_dot_general`."""
+    left, right = _sides(eqn, operands)
+    # A result has the batch, then the left side's free dimensions, and then the right side's.
+    places: list[list[int | None]] = [
+        [*left.batch, *left.free, *[None] * len(right.free)],
+        [*right.batch, *[None] * len(left.free), *right.free],
+    ]
+    rank = len(shape_of(eqn.outvars[0]))
+    places = [([None] * rank + sources)[len(sources) :] for sources in places]
+    for side in (left, right):
+        note_separated(evidence, side.value, side.summed)
+
+    candidates = [side for side in (left, right) if side.uses()]
+    if not candidates or _leaves(left.value.weights) & _leaves(right.value.weights):
+        if not backward and (_is_frozen_layer(left, right) or _is_frozen_layer(right, left)):
+            return apply_layer(evidence, {}, *operands[:2])
+        result = joined([value.without_trails() for value in operands])
+        return result._replace(is_activation=any(x.is_activation or x.weights for x in operands))
+    # Between equals, `x @ W` sums the weight's first dimension, and `W @ x` sums both sides' last.
+    if len(right.shape) - 1 not in right.summed:
+        candidates.reverse()
+    weight = max(candidates, key=Operand.likeness)
+    other, sources = (right, places[0]) if weight is left else (left, places[1])
+    uses = weight.uses()
+    if backward and _leaves(uses) <= evidence.products.keys():
+        return Value(is_activation=True)
+    # `jacfwd` sends the identity after the inputs, through the same product.
+    is_repeat = any(evidence.products.get(use.leaf) == use for use in uses.values())
+    if other.value.is_one_hot and not is_repeat:
+        return look_up(evidence, weight.value, weight.summed, sources)
+
+    result = apply_layer(evidence, uses, weight.value, other.value)
+    if all(left.likeness()) and all(right.likeness()):
+        # Two parameters may be the factors of one weight, which a later product would show.
+        factors = tuple(
+            trail.moved(sources)._replace(inner=trail.axes(side.summed))
+            for side, sources in zip((left, right), places, strict=True)
+            for trail in side.uses()
+        )
+        return Value(factors, last_layers=result.last_layers)
+    if any(use.outputs for use in uses.values()):
+        for trail in other.value.features:
+            evidence.stacked[trail.leaf] |= set(trail.axes(other.batch))
+    sources = [None if source in weight.batch else source for source in sources]
+    several = (trail.moved(sources) for trail, use in uses.items() if len(use.outputs) > 1)
+    return result._replace(features=tuple(several))
+
+
+def _sides(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[Operand, Operand]:
+    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+    left, right = (
+        Operand(operands[i], shape_of(eqn.invars[i]), tuple(summed[i]), tuple(batch[i]))
+        for i in (0, 1)
+    )
+    groups = ragged.rhs_group_dimensions if ragged else ()
+    return left, right._replace(batch=(*groups, *right.batch))
+
+
+def _is_frozen_layer(weight: Operand, features: Operand) -> bool:
+    """Whether a matrix that is not among the parameters maps an activation's features."""
+    is_fixed = weight.value.is_data and not weight.value.is_activation
+    is_matrix = any(weight.shape[i] > 1 for i in weight.free) and not weight.batch
+    return is_fixed and is_matrix and len(features.shape) - 1 in features.summed
+
+
+def convolution(
+    evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backward: bool
+) -> Value:
+    """The result of `conv_general_dilated`, which transposed convolutions are too."""
+    image, kernel = operands
+    out, channels, *window = eqn.params["dimension_numbers"].rhs_spec
+    shape, groups = shape_of(eqn.invars[1]), eqn.params["feature_group_count"]
+    if backward and _leaves(kernel.weights) <= evidence.products.keys():
+        return Value(is_activation=True)
+    uses = {}
+    for trail in kernel.weights:
+        # `vmap` and modulation put their batch in front of the output channels.
+        outputs = tuple(axis for axis, _ in trail.dimensions[out] if axis >= 0)[-1:]
+        inputs = trail.axes([channels, *window])
+        stacked = math.prod(size for _, size in trail.dimensions[out][:-1])
+        if shape[channels] == 1 and groups > stacked:
+            evidence.remarks[trail.leaf] = "depthwise, so it mixes no features"
+        elif trail.inner or REPEATED not in trail.marks([channels, *window]):
+            uses[trail] = Use(trail.leaf, inputs or trail.inner, outputs or trail.inner)
+    is_frozen_layer = kernel.is_data and not kernel.is_activation and shape[channels] > 1
+    if uses or is_frozen_layer:
+        return apply_layer(evidence, uses, kernel, image)
+    return joined([image, kernel]).without_trails()._replace(is_activation=True)
+
+
+def apply_layer(
+    evidence: Evidence, uses: dict[Trail, Use], weight: Value, features: Value
+) -> Value:
+    """Records that `weight` maps `features`, and returns the layer's output."""
+    own = {use.leaf for use in uses.values()}
+    # A product that went into the weight itself, as in a spectral norm, was no layer.
+    for leaf in own & {use.leaf for use in weight.last_layers}:
+        evidence.products.pop(leaf, None)
+        evidence.hidden.discard(leaf)
+    evidence.hidden |= {use.leaf for use in features.last_layers}
+    evidence.hidden |= {use.leaf for use in weight.last_layers} - own
+    for trail, use in uses.items():
+        evidence.products.setdefault(use.leaf, use)
+        if trail.is_picked:
+            evidence.lookups.pop(use.leaf, None)
+    layers = tuple(uses.values())
+    linear_in = (*features.linear_in[-1:], *layers) if len(layers) == 1 else ()
+    return Value((), (), frozenset(layers), linear_in, is_activation=True)
+
+
+def gather(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Value:
+    """The result of `gather`."""
+    table, numbers = operands[0], eqn.params["dimension_numbers"]
+    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = (i for i in range(len(before)) if i not in dropped)
+    sources = [next(kept) if i in numbers.offset_dims else None for i in range(len(after))]
+    sizes = eqn.params["slice_sizes"]
+    indexed = [i for i in numbers.start_index_map if i in dropped or sizes[i] == 1 < before[i]]
+    if not (table.weights and indexed):
+        return table.rearranged(lambda trail: trail.moved(sources))
+    if indexed == [len(before) - 1] and len(after) == len(before) > 1 and None in sources:
+        sources[sources.index(None)] = indexed[0]  # Chosen columns may still be a layer's outputs.
+    return look_up(evidence, table, indexed, sources)
+
+
+def look_up(
+    evidence: Evidence, table: Value, indexed: Sequence[int], sources: Sequence[int | None]
+) -> Value:
+    """Records a look-up along the dimensions `indexed`. `sources` are those of its result."""
+    picked, uses = [], []
+    for trail in table.weights:
+        rows = trail.axes(indexed)
+        found = trail.moved(sources)._replace(is_picked=True)
+        if len(found.axes()) > 1:
+            picked.append(found)
+        if rows and REPEATED not in trail.marks(indexed):
+            features = tuple(axis for axis in found.axes() if axis not in rows)
+            uses.append(evidence.lookups.setdefault(trail.leaf, Use(trail.leaf, rows, features)))
+    factors = [trail for trail in table.weights if trail.inner]
+    if len(factors) == 2:
+        second, first = sorted(factors, key=lambda trail: trail.axes(indexed))
+        evidence.adapters[second.leaf] = first.leaf
+    return Value(tuple(picked), (), table.last_layers, tuple(uses[:1]), is_activation=True)
+
+
+def _leaves(trails: Iterable[Trail]) -> set[int]:
+    return {trail.leaf for trail in trails}

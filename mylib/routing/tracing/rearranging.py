@@ -1,0 +1,143 @@
+"""Following axes through the operations that move, scale or select an array's entries."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from mylib.routing.tracing.evidence import Evidence
+from mylib.routing.tracing.values import REPEATED, Shape, Trail, Value, joined, shape_of
+
+# Operations that act entry by entry, or change only where an array is stored, and that are not
+# primitives of `jax.lax`.
+_ALSO_ALIGNED = {
+    *("add_any", "name", "copy", "device_put", "reshard", "layout_constraint", "mesh_cast"),
+    *("pvary", "pbroadcast", "psum_invariant", "all_gather_invariant", "all_gather_reduced"),
+}
+_SCALINGS = {"mul", "div"}
+_JOINS = {"concatenate", "stack", "pad", "dynamic_update_slice", "scatter", "scatter-add"}
+_LINEAR = {
+    *("convert_element_type", "sharding_constraint", "all_gather", "select_n", "neg", "rev"),
+    *("slice", "dynamic_slice", "split", *_SCALINGS, *_JOINS, *_ALSO_ALIGNED),
+}
+_NO_COPIES = {*_JOINS, "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all"}
+
+
+def is_plain(eqn: JaxprEqn) -> bool:
+    """Whether an operation is one of JAX's own on arrays, as a kernel or a solver is not."""
+    name = eqn.primitive.name
+    return name in _ALSO_ALIGNED or hasattr(jax.lax, f"{name.replace('-', '_')}_p")
+
+
+def rearrange(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
+    """The results of any operation that `is_plain`, other than a product or a look-up."""
+    name, params, (value, *_) = eqn.primitive.name, eqn.params, operands
+    before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
+    if name == "optimization_barrier" or (name == "device_put" and len(operands) > 1):
+        return list(operands)
+    if name == "transpose":
+        value = value.rearranged(lambda trail: trail.moved(params["permutation"]))
+    elif name == "reshape":
+        order = params["dimensions"] or range(len(before))
+        shape = tuple(before[i] for i in order)
+        value = value.rearranged(lambda trail: trail.moved(order).reshaped(shape, after))
+    elif name == "broadcast_in_dim":
+        places = {new: old for old, new in enumerate(params["broadcast_dimensions"])}
+        sources = [places.get(i) for i in range(len(after))]
+        value = value.rearranged(lambda trail: trail.broadcast(sources, before, after))
+    elif name in ("squeeze", "unstack"):
+        dropped = params["dimensions"] if name == "squeeze" else [params["axis"]]
+        note_separated(evidence, value, dropped)
+        kept = [i for i in range(len(before)) if i not in dropped]
+        value = value.rearranged(lambda trail: trail.moved(kept))
+    elif name.startswith("reduce_") and "axes" in params:
+        note_separated(evidence, value, params["axes"])
+        value = value.without_trails()
+    else:
+        value = _aligned(evidence, eqn, operands)
+    return [value] * len(eqn.outvars)
+
+
+def note_separated(evidence: Evidence, value: Value, dropped: Iterable[int]) -> None:
+    """An output axis that is indexed or summed apart from the features counts separate layers."""
+    for trail in value.features:
+        kept = trail.axes(set(range(len(trail.dimensions))) - set(dropped))
+        # The last of the output axes holds the features, and a norm sums over it alone.
+        evidence.stacked[trail.leaf] |= {a for a in trail.axes(dropped) if kept and a < kept[-1]}
+        evidence.stacked[trail.leaf] -= set(kept) & set(trail.axes(dropped))
+
+
+def _aligned(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Value:
+    """The result of an operation that leaves each of its operands' dimensions in its place."""
+    name, after = eqn.primitive.name, shape_of(eqn.outvars[0])
+    shapes = [shape_of(variable) for variable in eqn.invars]
+    if name == "add":
+        _note_adapter(evidence, operands, shapes)
+    parts = list(operands)
+    for index, (value, shape) in enumerate(zip(operands, shapes, strict=True)):
+        if value.weights:
+            others = [x for i, x in enumerate(zip(operands, shapes, strict=True)) if i != index]
+            # A weight that activations have scaled is one of them after any nonlinearity.
+            is_spent = value.is_activation and name not in _LINEAR
+            kept = (
+                trail
+                for trail in value.weights
+                if (trail.is_picked or not is_spent) and _survives(name, trail, shape, others)
+            )
+            parts[index] = value._replace(weights=tuple(kept))
+        if shape != after and (value.weights or value.features):
+            parts[index] = _fitted(eqn, parts[index], shape, after)
+    result = joined(parts)
+    if name == "eq":
+        is_indices = jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)  # type: ignore[attr-defined]
+        return result._replace(is_one_hot=is_indices and any(shapes))
+    if name == "stop_gradient":
+        return result._replace(last_layers=frozenset(), linear_in=())
+    if name in _SCALINGS and not result.is_activation:
+        return result._replace(is_one_hot=any(value.is_one_hot for value in operands))
+    if name not in _LINEAR and result.linear_in:
+        return result._replace(linear_in=())
+    return result
+
+
+def _survives(name: str, trail: Trail, shape: Shape, others: list[tuple[Value, Shape]]) -> bool:
+    """Whether a weight is still one after it meets `others`, and has not joined the activations."""
+    for other, other_shape in others:
+        is_content = name in _JOINS and other.is_data and not other.weights and other_shape
+        if not (other.is_activation or is_content):
+            continue
+        # A factor that is shared along one of the weight's dimensions only scales the weight.
+        is_shared = not other_shape or any(
+            theirs == 1 < own and REPEATED not in trail.marks([i])
+            for i, (own, theirs) in enumerate(zip(shape, other_shape, strict=False))
+        )
+        if not (is_shared and (name in _SCALINGS or name == "dynamic_slice")):
+            return False
+    return True
+
+
+def _fitted(eqn: JaxprEqn, value: Value, before: Shape, after: Shape) -> Value:
+    """An operand's trails, in a result of another shape."""
+    sources: list[int | None] = list(range(len(before)))
+    axis = eqn.params.get("axis", eqn.params.get("all_gather_dimension"))
+    if len(after) == len(before) + 1 and axis is not None:
+        sources.insert(axis, None)
+        return value.rearranged(lambda trail: trail.moved(sources))
+    if len(after) != len(before):
+        return value.without_trails()
+    if eqn.primitive.name in _NO_COPIES:
+        return value
+    return value.rearranged(
+        functools.partial(Trail.broadcast, sources=sources, before=before, after=after)
+    )
+
+
+def _note_adapter(evidence: Evidence, terms: Sequence[Value], shapes: Sequence[Shape]) -> None:
+    """An adapter is two layers in a row with a narrow middle, added to another's output."""
+    for value, other in (terms, terms[::-1]):
+        if len(value.linear_in) == 2 and shapes[0] == shapes[1] and not other.weights:
+            (leaf, inputs, outputs), second = value.linear_in
+            if evidence.size(leaf, outputs) < evidence.size(leaf, inputs):
+                evidence.adapters[second.leaf] = leaf
