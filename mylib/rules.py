@@ -21,6 +21,7 @@ from mylib._engine import (
     shared,
     squares,
     treewise,
+    wrapper,
     zeros,
 )
 
@@ -43,5 +44,6 @@ __all__ = [
     "shared",
     "squares",
     "treewise",
+    "wrapper",
     "zeros",
 ]

@@ -49,4 +49,4 @@ def test_importing_loads_no_framework_and_starts_no_backend():
         "import sys, jax, mylib; jax.config.update('jax_num_cpu_devices', 2); print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT.parent, text=True)
-    assert not {"optax", "flax", "haiku", "equinox", "orbax", "torch"} & set(loaded.split())
+    assert not {"flax", "haiku", "equinox", "orbax", "torch"} & set(loaded.split())

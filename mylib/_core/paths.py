@@ -63,14 +63,16 @@ def place(structure: PyTreeDef, index: int) -> str:
     return show(paths_of(structure)[index])
 
 
-def align(structure: PyTreeDef, tree: Tree, *, names: tuple[str, str]) -> list[Any]:
-    """What `tree` holds at each leaf of `structure`. `names` says what the two are, for errors."""
+def align(
+    structure: PyTreeDef, tree: Tree, *, names: tuple[str, str], remedy: str = ""
+) -> list[Any]:
+    """What `tree` holds at each leaf of `structure`. An error has their `names`, and `remedy`."""
     try:
         return structure.flatten_up_to(tree)
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"{names[0]} and {names[1]} must have the same structure, but "
-            f"{_difference(structure, flatten(tree)[1], names)}."
+            f"{_difference(structure, flatten(tree)[1], names)}. {remedy}".rstrip()
         ) from error
 
 

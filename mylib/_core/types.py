@@ -1,7 +1,7 @@
 """The types that transformations are made of."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import chex
 import jax
@@ -59,22 +59,30 @@ class TransformUpdateExtraArgsFn(Protocol):
     ) -> tuple[Updates, OptState]: ...
 
 
-class GradientTransformation(NamedTuple):
-    """A pair of pure functions: `init(params)` and `update(updates, state, params=None)`."""
+try:
+    # NumPyro, GPJax and Optax's own wrappers accept only instances of Optax's classes.
+    from optax import (
+        EmptyState,
+        GradientTransformation,
+        GradientTransformationExtraArgs,
+        MaskedNode,
+    )
+except ImportError:
+    if not TYPE_CHECKING:
 
-    init: TransformInitFn
-    update: TransformUpdateFn
+        class GradientTransformation(NamedTuple):
+            """A pair of pure functions: `init(params)` and `update(updates, state, params)`."""
 
+            init: TransformInitFn
+            update: TransformUpdateFn
 
-class GradientTransformationExtraArgs(GradientTransformation):
-    """A transformation whose `update` also takes keyword arguments, as all of mylib's do."""
+        class GradientTransformationExtraArgs(GradientTransformation):
+            """A transformation whose `update` also takes keyword arguments, as all of ours do."""
 
-    update: TransformUpdateExtraArgsFn
+            update: TransformUpdateExtraArgsFn
 
+        class EmptyState(NamedTuple):
+            """The state of a transformation that remembers nothing."""
 
-class EmptyState(NamedTuple):
-    """The state of a transformation that remembers nothing."""
-
-
-class MaskedNode(NamedTuple):
-    """Stands in for the part of a tree that a mask hides. It has no leaves."""
+        class MaskedNode(NamedTuple):
+            """Stands in for the part of a tree that a mask hides. It has no leaves."""

@@ -1,5 +1,6 @@
 """Runs a rule over a tree, and owns its structure, dtypes, counting and checks."""
 
+from mylib._engine.execution import Extra
 from mylib._engine.hyperparameters import average, unless_zero
 from mylib._engine.rules import each, leafwise, treewise
 from mylib._engine.slots import (
@@ -12,8 +13,10 @@ from mylib._engine.slots import (
     squares,
     zeros,
 )
+from mylib._engine.wrappers import wrapper
 
 __all__ = [
+    "Extra",
     "average",
     "copy_of_params",
     "counter",
@@ -26,5 +29,6 @@ __all__ = [
     "squares",
     "treewise",
     "unless_zero",
+    "wrapper",
     "zeros",
 ]

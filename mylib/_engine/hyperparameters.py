@@ -1,15 +1,17 @@
 """Takes hyperparameters from the form that users give to the form that rules get."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from mylib._core import dtypes
 from mylib._core.compiler import computed_once
 from mylib._core.moments import decay_at
-from mylib._core.types import Scalar, Schedule
+from mylib._core.types import Scalar, ScalarOrSchedule, Schedule
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
@@ -20,12 +22,21 @@ class _Average(NamedTuple):
 
 def average(decay: Scalar) -> _Average:
     """Marks the decay of a running average. The rule gets it as a `Decay` for the current step."""
-    return _Average(1 - (decay if isinstance(decay, jax.Array) else np.float64(decay)))
+    return _Average(1 - (decay if isinstance(decay, jax.Array | float) else np.float64(decay)))
 
 
 def unless_zero(value: Scalar) -> Scalar | None:
     """None for a plain zero, so that a rule can leave out the term."""
     return None if isinstance(value, int | float) and value == 0 else value
+
+
+def mapped(function: Callable[[Scalar], Scalar], value: ScalarOrSchedule) -> ScalarOrSchedule:
+    """A pure function of a number, or of a schedule's value at each step."""
+    return Partial(_composed, Partial(function), value) if callable(value) else function(value)
+
+
+def _composed(function: Callable[[Scalar], Scalar], schedule: Schedule, count: Any) -> Scalar:
+    return function(schedule(count))
 
 
 def split(hyperparameters: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
@@ -40,11 +51,8 @@ def split(hyperparameters: dict[str, Any]) -> tuple[Options, dict[str, Any]]:
 
 
 def evaluate(numbers: dict[str, Any], count: jax.Array | None) -> dict[str, Any]:
-    """Calls the schedules. It runs outside the engine's `jit`, so they may branch in Python."""
-    return {
-        name: _as_number(_call(value, count) if callable(value) else value)
-        for name, value in numbers.items()
-    }
+    """The numbers, with each schedule's value at `count` in its place."""
+    return {name: as_number(_call(x, count) if callable(x) else x) for name, x in numbers.items()}
 
 
 def at_step(numbers: dict[str, Any], step: jax.Array | None) -> dict[str, Any]:
@@ -72,8 +80,8 @@ def _call(schedule: Schedule, count: Any) -> Scalar:
     return value
 
 
-def _as_number(value: Any) -> Any:
-    # A Python integer need not fit in int32, and a list would be taken for a tree.
+def as_number(value: Any) -> Any:
+    """A float for a Python integer, which need not fit in int32, and an array for a list."""
     if isinstance(value, int):
         return float(value)
     return jnp.asarray(value) if isinstance(value, list) else value

@@ -4,17 +4,55 @@ Places are matched by their names and not by their containers, so a plain dict l
 and one mask serves NNX's `init`, which has `Param` nodes, and its `update`, which has bare arrays.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
 from mylib._core import paths
 from mylib._core.types import MaskedNode, MaskOrFn, Tree
+
+_WHOLE_MODEL: contextvars.ContextVar[Tree] = contextvars.ContextVar("whole_model", default=None)
+
+
+@contextlib.contextmanager
+def splitting(tree: Tree) -> Iterator[None]:
+    """Lets the members of a mask or a partition see, by `whole_model`, what their part is of."""
+    token = _WHOLE_MODEL.set(whole_model(tree))
+    try:
+        yield
+    finally:
+        _WHOLE_MODEL.reset(token)
+
+
+def whole_model(tree: Tree) -> Tree:
+    """The outermost tree that is being split, or else `tree`. A compiled step must not ask."""
+    whole = _WHOLE_MODEL.get()
+    return tree if whole is None else whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Labels:
+    """A tree of labels as one constant."""
+
+    structure: PyTreeDef
+    values: tuple[Hashable, ...]
+
+
+def constant(name: str, labels: MaskOrFn) -> MaskOrFn:
+    """`labels` as a wrapper's setting. A function stays one, and is called at each step."""
+    if isinstance(labels, Labels):
+        return labels
+    if _is_function(labels):
+        # A callable pytree, such as an Equinox module, must not be taken apart and traced.
+        return labels if jax.tree_util.all_leaves([labels]) else lambda tree: labels(tree)
+    leaves, structure = jax.tree.flatten(labels)
+    return Labels(structure, tuple(_concrete(name, leaf) for leaf in leaves))
 
 
 @jax.tree_util.register_static
@@ -47,22 +85,37 @@ class Grouping:
 def group(name: str, labels: MaskOrFn, tree: Tree, allowed: tuple[Hashable, ...]) -> Grouping:
     """Cuts `tree` by `labels`: a prefix of it, or a function from it to one.
 
-    `name` is the argument that the user passed `labels` as.
+    `name` is the argument that the user passed `labels` as. `allowed` lists labels, or their types.
     """
     tree_structure: Any = jax.tree.structure(tree)
     if tree_structure.num_leaves == 0:
         return Grouping(jax.tree.structure(0), (None,))
-    leaves, structure = jax.tree.flatten(labels(tree) if _is_function(labels) else labels)
-    values = tuple(_concrete(name, leaf) for leaf in leaves)
-    return _group(name, structure, values, tree_structure, allowed)
+    known = constant(name, labels(tree) if _is_function(labels) else labels)
+    return _group(name, known.structure, known.values, tree_structure, allowed)
+
+
+def of_leaves(name: str, labels: MaskOrFn, tree: Tree, allowed: tuple[Hashable, ...]) -> list[Any]:
+    """As `group`, with the label of each leaf of `tree`, and of each None in it."""
+    grouping = group(name, labels, tree, allowed)
+    parts = zip(grouping.structure.flatten_up_to(tree), grouping.labels, strict=True)
+    return [label for part, label in parts for _ in paths.flatten(part)[0]]
+
+
+def as_init_saw(grads: Tree, params: Tree) -> Tree:
+    """What to call a mask function on in `update`. Earlier members may have widened `grads`."""
+    if params is None:
+        return grads
+    leaves, structure = paths.flatten(grads)
+    partners = paths.align(structure, params, names=("updates", "params"))
+    pairs = zip(leaves, partners, strict=True)
+    return structure.unflatten(g if g is None or p is None else p for g, p in pairs)
 
 
 def _is_function(labels: MaskOrFn) -> bool:
     # An Equinox module full of labels is callable too.
     if not callable(labels) or isinstance(labels, functools.partial):
         return callable(labels)
-    label_types = int | str | np.generic | np.ndarray | jax.Array
-    return not any(isinstance(leaf, label_types) for leaf in jax.tree.leaves(labels))
+    return all(callable(leaf) or isinstance(leaf, float) for leaf in jax.tree.leaves(labels))
 
 
 def _concrete(name: str, leaf: Any) -> Hashable:
@@ -103,7 +156,7 @@ def _group(
             hollow.add(path)
         elif label is None:
             unlabelled.append(path)
-        elif label not in allowed:
+        elif label not in allowed and type(label) not in allowed:
             raise ValueError(
                 f"{name} has {label!r} at {paths.show(path)}. Use one of {list(allowed)}."
             )

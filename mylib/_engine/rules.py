@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from mylib._core import dtypes, paths
+from mylib._core.moments import saturated
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -19,23 +20,23 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import census, hyperparameters, staging
+from mylib._engine import census, hyperparameters
+from mylib._engine.execution import Extra, Step
 from mylib._engine.hyperparameters import Options
+from mylib._engine.layout import MIGRATE
 from mylib._engine.slots import (
     Form,
-    KeySlot,
     SharedSlot,
     Slot,
-    advance_count,
-    advance_key,
     counter,
     load,
     store,
     unbox,
 )
+from mylib._engine.wrappers import wrapper
 
 Rule: TypeAlias = Callable[..., tuple[Any, dict[str, Any]]]
-Slots: TypeAlias = Mapping[str, Slot | SharedSlot | KeySlot]
+Slots: TypeAlias = Mapping[str, Any]  # Each is a declaration, as `wrapper` takes them.
 
 
 def leafwise(
@@ -85,7 +86,7 @@ def treewise(
 
     The gradients, the parameters and each slot are lists, with an entry for each leaf that takes
     part. The rule may also return a new `count` and new `shared` fields. It uses `each` for its
-    per-leaf arithmetic.
+    per-leaf arithmetic. The arguments are those of `leafwise`.
     """
     inputs = _Inputs(needs_params, extra_numbers, extra_trees, measure)
     return _transformation(rule, False, state_type, slots or {}, inputs, hyper)
@@ -121,6 +122,15 @@ class _Inputs:
     measure: Callable[..., Tree] | None
 
 
+def from_rule(
+    step: Step, name: str, state: Tree, numbers: dict[str, Any], reads: Collection[str] = ()
+) -> GradientTransformationExtraArgs:
+    """The transformation of an engine's `step`, which is pure and widens each leaf itself."""
+    return wrapper(
+        step, state, name=name, kind="rule", compiled=True, extra_arrays=reads, schedules=numbers
+    )
+
+
 def _transformation(
     rule: Rule,
     per_leaf: bool,
@@ -132,48 +142,52 @@ def _transformation(
     options, numbers = hyperparameters.split(hyper)
     if "count" in state_type._fields:
         slots = {"count": counter(), **slots}
-    declared = slots.items()
     plan = _Plan(
         rule,
         per_leaf,
         inputs,
         options,
-        slots=tuple((name, s.form) for name, s in declared if isinstance(s, Slot)),
-        keys=tuple((n, jax.random.key_impl(s.key)) for n, s in declared if isinstance(s, KeySlot)),
-        shared=tuple(name for name, s in declared if isinstance(s, SharedSlot)),
-        counters=tuple(n for n, s in declared if isinstance(s, SharedSlot) and s.counts_steps),
+        slots=tuple((name, s.form) for name, s in slots.items() if isinstance(s, Slot)),
+        shared=tuple(name for name, s in slots.items() if isinstance(s, SharedSlot)),
+        counter=next((name for name, s in slots.items() if getattr(s, "counts_steps", 0)), None),
     )
+    tx = from_rule(plan, plan.name, state_type(**slots), numbers, inputs.numbers + inputs.trees)
+    return reported(plan.name, tx)
+
+
+def reported(name: str, tx: GradientTransformationExtraArgs) -> GradientTransformationExtraArgs:
+    """`tx`, whose `init` tells `describe` that the rule `name` has taken the parameters."""
+    create = tx.init
 
     def init(params: Params) -> OptState:
-        census.report(plan.name, params)
-        return state_type(**{name: slot.create(params) for name, slot in declared})
+        census.report(name, params)
+        return create(params)
 
-    def bind(updates: Updates, state: OptState) -> staging.Step:
-        staging.require_state(plan.name, state_type, state)
-        count = getattr(state, plan.counters[0]) if plan.counters else None
-        return jax.tree_util.Partial(_step, plan, hyperparameters.evaluate(numbers, count))
-
-    reads = frozenset(inputs.numbers + inputs.trees)
-    return GradientTransformationExtraArgs(init, staging.StagedUpdate(bind, reads, takes_half=True))
+    return GradientTransformationExtraArgs(init, tx.update)
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    """All that decides a step's code. Transformations with equal plans share their compilation."""
+    """A rule's step. Transformations with equal plans share their compilation."""
 
     rule: Rule
     per_leaf: bool
     inputs: _Inputs
     options: Options
     slots: tuple[tuple[str, Form], ...]
-    keys: tuple[tuple[str, Any], ...]  # Each name, and the key's generator.
     shared: tuple[str, ...]
-    counters: tuple[str, ...]  # Schedules and bias corrections follow the first.
+    counter: str | None  # The field that bias corrections follow.
 
     @property
     def name(self) -> str:
         return self.rule.__name__.lstrip("_")
+
+    @property
+    def has_squares(self) -> bool:
+        return any(form == "squares" for _, form in self.slots)
+
+    def __call__(self, /, *arguments: Any, **numbers: Any) -> tuple[Updates, OptState]:
+        return _step(self, numbers, *arguments)
 
 
 def _step(
@@ -182,13 +196,12 @@ def _step(
     updates: Updates,
     state: OptState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
 ) -> tuple[Updates, OptState]:
     grads, structure = paths.flatten(updates, keep=paths.is_hollow)
     stored = {name: _stored(updates, state, name, form) for name, form in plan.slots}
     active = _active_leaves(plan, structure, grads, stored)
-    # Scalars of the state: as they will be stored, and as the rule sees them.
-    kept, seen = _advance(plan, state)
+    seen = {name: load(getattr(state, name), np.dtype(np.float32), "free") for name in plan.shared}
     for name, form in plan.slots:
         seen[name] = [load(stored[name][i], grads[i].dtype, form) for i in active]
     shaped = [stored[name] for name, form in plan.slots if form != "free"]
@@ -197,11 +210,11 @@ def _step(
         for i in active
     ]
     trees = [("params", params if plan.inputs.params else ...)]
-    trees += [(name, _extra(plan, extra, name)) for name in plan.inputs.trees]
+    trees += [(name, _extra(plan, extra, name) if active else ...) for name in plan.inputs.trees]
     given = [[grads[i] for i in active]]
     given += [_beside(plan, name, tree, structure, active, inputs) for name, tree in trees]
     numbers = numbers | {name: _extra(plan, extra, name) for name in plan.inputs.numbers}
-    count = kept[plan.counters[0]] if plan.counters else None
+    count = getattr(state, plan.counter) if plan.counter else None
     hyper = dict(plan.options) | hyperparameters.at_step(numbers, count)
 
     apply = _apply_per_leaf if plan.per_leaf else _apply_to_tree
@@ -216,6 +229,7 @@ def _step(
                 f"{output.shape}, not {grads[i].shape}. Give hyperparameters as scalars."
             )
         grads[i] = output
+    kept = {}
     for name, form in plan.slots:
         if name not in changed:
             continue
@@ -243,7 +257,7 @@ def _stored(updates: Updates, state: OptState, name: str, form: Form) -> list[An
     if form == "free":
         updates, field = unbox((updates, field))
     structure = paths.flatten(updates, keep=paths.is_hollow)[1]
-    return paths.align(structure, field, names=("updates", f"state.{name}"))
+    return paths.align(structure, field, names=("updates", f"state.{name}"), remedy=MIGRATE)
 
 
 def _in_dtype_of(grad: jax.Array, leaf: jax.Array | None) -> jax.Array | None:
@@ -260,7 +274,8 @@ def _apply_to_tree(
     """`wide` and `narrow` list the gradients, the parameters and then each extra tree."""
     if measure := plan.inputs.measure:
         wide = [*wide, measure(narrow[0], state, *narrow[1:], **hyper)]
-    return plan.rule(wide[0], state, *wide[1:], **hyper)
+    grads = each(saturated, wide[0]) if plan.has_squares else wide[0]
+    return plan.rule(grads, state, *wide[1:], **hyper)
 
 
 def _apply_per_leaf(
@@ -272,16 +287,22 @@ def _apply_per_leaf(
     ]
     if measure := plan.inputs.measure:
         wide = [*wide, each(measure, narrow[0], states, *narrow[1:], **hyper)]
-    results = each(plan.rule, wide[0], states, *wide[1:], **hyper)
+    rule = _saturating(plan.rule) if plan.has_squares else plan.rule
+    results = each(rule, wide[0], states, *wide[1:], **hyper)
     changed = {name: [slots[name] for _, slots in results] for _, s in results[:1] for name in s}
     return [update for update, _ in results], changed
+
+
+@functools.lru_cache(maxsize=256)
+def _saturating(rule: Rule) -> Rule:
+    return functools.wraps(rule)(lambda grad, *rest, **hyper: rule(saturated(grad), *rest, **hyper))
 
 
 def _active_leaves(
     plan: _Plan, structure: PyTreeDef, grads: list[Any], stored: dict[str, list[Any]]
 ) -> list[int]:
     """The leaves that have a gradient and are not integers."""
-    active = [i for i, grad in enumerate(grads) if not paths.is_hollow(grad)]
+    active = [i for i, grad in enumerate(grads) if dtypes.is_inexact(grad)]
     for name, form in plan.slots:
         leaves = stored[name]
         if form == "free":
@@ -294,26 +315,13 @@ def _active_leaves(
                 raise ValueError(
                     f"{plan.name}: the gradient at {paths.place(structure, i)} has shape "
                     f"{grads[i].shape}, but state.{name} has {found} there. "
-                    "Call init with the parameters that are being trained."
+                    f"Call init with the parameters that are being trained. {MIGRATE}"
                 )
         active = [i for i in active if dtypes.is_inexact(leaves[i])]
     return active
 
 
-def _advance(plan: _Plan, state: OptState) -> tuple[dict[str, Any], dict[str, Any]]:
-    kept, seen = {}, {}
-    for name in plan.shared:
-        value = getattr(state, name)
-        if name in plan.counters:
-            kept[name] = seen[name] = advance_count(value)
-        else:
-            seen[name] = load(value, np.dtype(np.float32), "free")
-    for name, impl in plan.keys:
-        kept[name], seen[name] = advance_key(getattr(state, name), impl)
-    return kept, seen
-
-
-def _extra(plan: _Plan, extra: staging.Extra, name: str) -> Any:
+def _extra(plan: _Plan, extra: Extra, name: str) -> Any:
     if extra.get(name) is None:
         raise ValueError(
             f"{plan.name} needs the extra argument {name}. "

@@ -12,16 +12,19 @@ from jax.typing import DTypeLike
 from mylib._core import dtypes
 from mylib._core.types import Params, Scalar, Tree
 
-# Like the parameter; in its shape, but real; or any tree of arrays.
-Form: TypeAlias = Literal["like", "real", "free"]
+# Like the parameter; in its shape, but real; real, and a sum of squares; or any tree of arrays.
+Form: TypeAlias = Literal["like", "real", "squares", "free"]
+_STATIC = dict(static=True)
 
 
+# Declarations are pytrees for hosts such as Optimistix, which compare optimizers by their leaves.
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """A field of the state that holds something for each parameter."""
 
     start: Callable[[jax.Array], Tree]
-    form: Form
+    form: Form = dataclasses.field(metadata=_STATIC)
 
     def create(self, params: Params) -> Tree:
         tree = jax.tree.map(self._for_leaf, params)
@@ -67,8 +70,11 @@ def zeros(dtype: DTypeLike | None = None) -> Slot:
 
 
 def squares(initial: Scalar = 0.0) -> Slot:
-    """A sum or average of squared moduli, in the form that `_core.moments` describes."""
-    return filled(initial, real=True)
+    """A sum or average of squared moduli, from `initial`.
+
+    A rule that has one gets gradients of at most 1.2e18 in float32, so that their squares fit.
+    """
+    return Slot(filled(initial, real=True).start, "squares")
 
 
 def copy_of_params(dtype: DTypeLike | None = None) -> Slot:
@@ -119,14 +125,15 @@ def store(new: Tree, old: Tree) -> Tree:
     )
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SharedSlot:
     """A field that holds one array for the whole tree."""
 
     value: Any
-    dtype: DTypeLike | None
-    shape: tuple[int, ...] | None = None
-    counts_steps: bool = False
+    dtype: DTypeLike | None = dataclasses.field(metadata=_STATIC)
+    shape: tuple[int, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    counts_steps: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def create(self, params: Params) -> jax.Array:
         floats = {jnp.result_type(x) for x in jax.tree.leaves(params) if dtypes.is_inexact(x)}
@@ -147,26 +154,31 @@ def counter() -> SharedSlot:
     return SharedSlot(0, jnp.int32, counts_steps=True)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KeySlot:
     """A field that holds a PRNG key as raw data, which every checkpoint format can store."""
 
-    key: jax.Array
+    seed: int | jax.Array  # A number, or a key's raw data. A key would start a backend at import.
+    generator: Any = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def key(self) -> jax.Array:
+        make: Any = jax.random.wrap_key_data if np.ndim(self.seed) else jax.random.key
+        return make(self.seed, impl=self.generator)
 
     def create(self, params: Params) -> jax.Array:
         return jnp.array(jax.random.key_data(self.key), copy=True)
 
 
 def random_key(key: int | jax.Array) -> KeySlot:
-    """State from a seed or a key. The rule finds a fresh key in this field at each step."""
-    if dtypes.is_array(key) and not dtypes.is_inexact(key):
-        if _is_typed(key):
-            if jnp.ndim(key) == 0:
-                return KeySlot(jnp.asarray(key))
-        elif jnp.ndim(key) == 0:
-            return KeySlot(jax.random.key(key))
-        elif jnp.ndim(key) == 1 and jnp.result_type(key) == np.uint32:
-            return KeySlot(jax.random.wrap_key_data(jnp.asarray(key)))
+    """State from `key`, a seed or a PRNG key. A rule finds a fresh key there at each step."""
+    if _is_typed(key) and jnp.ndim(key) == 0:
+        return KeySlot(jax.random.key_data(jnp.asarray(key)), jax.random.key_impl(jnp.asarray(key)))
+    if dtypes.is_numeric(key) and not dtypes.is_inexact(key):
+        is_raw = np.ndim(key) == 1 and jnp.result_type(key) == np.uint32
+        if is_raw or np.ndim(key) == 0:
+            return KeySlot(key, jax.config.jax_default_prng_impl)  # type: ignore[attr-defined]
     raise ValueError(f"key must be an integer or a single PRNG key, but it is {key!r}.")
 
 

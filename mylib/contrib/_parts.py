@@ -1,23 +1,24 @@
 """What several families share: sums over a tree, and rules that wrap an optimizer."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from mylib._core.moments import Decay, decay_at
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
+    MaskOrFn,
     OptState,
     Params,
     Tree,
     Updates,
 )
-from mylib._engine import staging
-from mylib._engine.slots import SharedSlot
+from mylib._engine import Extra, wrapper
+from mylib._engine.execution import Step
+from mylib.routing import MatrixAxes
 
 
 def columns(rows: Sequence[tuple], width: int) -> list[list[jax.Array]]:
@@ -45,47 +46,36 @@ def seeded(decay: Decay, count: jax.Array) -> Decay:
     return decay_at(jnp.where(count == 1, 1, decay.weight), None)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Computed(SharedSlot):
-    def create(self, params: Params) -> Tree:
-        return self.value(params)
-
-
-def computed(start: Callable[[Params], Tree]) -> SharedSlot:
-    """A field of a `treewise` rule's state that `start` makes from all the parameters."""
-    return _Computed(start, None)
-
-
 def following(
-    base: GradientTransformation, rule: GradientTransformationExtraArgs
+    name: str, base: GradientTransformation, rule: GradientTransformation
 ) -> GradientTransformationExtraArgs:
     """Runs `base`, whose state is the field `base_optimizer_state` of the rule's, then `rule`.
 
     The rule gets the updates that `base` emits, and the gradients as the extra tree `gradients`.
     """
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        if not hasattr(state, "base_optimizer_state"):
-            raise staging.wrong_state("The wrapper", "one with a base_optimizer_state", state)
-        first = bind_member(base, updates, state.base_optimizer_state)
-        return Partial(_one_then_other, first, bind_member(rule, updates, state))
-
-    return staging.composite(rule.init, [base, rule], bind)
-
-
-def as_extra(name: str, tree: Tree) -> staging.Extra:
-    """An extra tree for a rule, which would take a tree that is just None to be missing."""
-    return {name: () if tree is None else tree}
+    return wrapper(_one_then_other, rule, name=name, compiled=True, base=base, rule=rule)
 
 
 def _one_then_other(
-    base: staging.Step,
-    rule: staging.Step,
-    grads: Updates,
-    state: OptState,
-    params: Params,
-    extra: staging.Extra,
+    grads: Updates, state: OptState, params: Params, extra: Extra, *, base: Step, rule: Step
 ) -> tuple[Updates, OptState]:
-    updates, base_state = base(grads, state.base_optimizer_state, params, extra)
-    updates, state = rule(updates, state, params, as_extra("gradients", grads))
+    updates, base_state = base(grads, state.base_optimizer_state, params, **extra)
+    updates, state = rule(updates, state, params, gradients=grads)
     return updates, state._replace(base_optimizer_state=base_state)
+
+
+def as_matrix_axes(numbers: MaskOrFn | None) -> MaskOrFn | None:
+    """Optax's dimension numbers, or a function that returns them, as `MatrixAxes` and False."""
+
+    def is_entry(node: Any) -> bool:
+        return node is None or getattr(node, "_fields", None) == ("reduction_axis", "output_axis")
+
+    def convert(tree: Tree) -> Tree:
+        return jax.tree.map(
+            lambda x: bool(x) and MatrixAxes(*x) if is_entry(x) else x, tree, is_leaf=is_entry
+        )
+
+    # An Equinox module full of entries is callable too.
+    if callable(numbers) and not any(map(is_entry, jax.tree.leaves(numbers, is_leaf=is_entry))):
+        return lambda params: convert(numbers(params))
+    return None if numbers is None else convert(numbers)

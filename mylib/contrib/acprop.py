@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import Decay, add_constant, decay_at, ema, ema_of_square, root
+from mylib._core.moments import Decay, decay_at, ema, ema_of_square, root
 from mylib._core.types import GradientTransformationExtraArgs, MaskOrFn, Scalar, ScalarOrSchedule
 from mylib._engine import average, each, squares, treewise, zeros
 from mylib.contrib._parts import columns
@@ -26,7 +26,7 @@ def _leaf(
     update = grad / (root(nu) * root_debias + offset)
     mu = ema(mu, grad, b1)
     nu = ema_of_square(nu, grad - mu, b2)
-    return update, mu, add_constant(nu, eps_root)
+    return update, mu, nu + eps_root
 
 
 def _scale_by_acprop(

@@ -18,6 +18,7 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import average, counter, leafwise, squares, unless_zero, zeros
+from mylib._engine.hyperparameters import mapped
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
@@ -58,6 +59,10 @@ def _scale_by_ademamix(
     return update, dict(m1=m1, m2=m2, nu=nu)
 
 
+def _complement(decay: Scalar) -> Scalar:
+    return 1 - decay
+
+
 def scale_by_ademamix(
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
@@ -88,7 +93,7 @@ def scale_by_ademamix(
         dict(count_m2=counter(), m1=zeros(mu_dtype), m2=zeros(mu_dtype), nu=squares()),
         b1=average(b1),
         b2=average(b2),
-        slow_weight=(lambda step: 1 - b3(step)) if callable(b3) else 1 - b3,
+        slow_weight=mapped(_complement, b3),
         alpha=alpha,
         eps=eps,
         eps_root=unless_zero(eps_root),

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from mylib._core import checks
@@ -86,6 +87,7 @@ def scale_by_adopt(
     checks.non_negative(eps=eps)
     checks.float_dtype(mu_dtype=mu_dtype)
     checks.schedule(clip_value_fn=clip_value_fn)
+    bound = Partial(_fourth_root) if clip_value_fn is _fourth_root else clip_value_fn
     return treewise(
         _scale_by_adopt,
         ScaleByAdamState,
@@ -93,7 +95,7 @@ def scale_by_adopt(
         b1=average(b1),
         b2=average(b2),
         eps=eps,
-        limit=clip_value_fn if use_clipping else None,
+        limit=bound if use_clipping else None,
         nesterov=bool(nesterov),
     )
 

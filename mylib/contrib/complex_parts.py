@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.types import (
@@ -15,7 +14,9 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import staging
+from mylib._engine import Extra, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.wrappers import member
 
 
 class SplitRealAndImaginaryArrays(NamedTuple):
@@ -42,25 +43,20 @@ def split_real_and_imaginary(inner: GradientTransformation) -> GradientTransform
     Array(1.+0.5j, dtype=complex64)
     """
     checks.transformation("inner", inner)
-
-    def init(params: Params) -> OptState:
-        return SplitRealAndImaginaryState(inner.init(_split(params)))
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("split_real_and_imaginary", SplitRealAndImaginaryState, state)
-        return Partial(_on_parts, bind_member(inner, _split(updates), state.inner_state))
-
-    return staging.composite(init, [inner], bind)
+    create = member(inner).init
+    state = SplitRealAndImaginaryState(lambda params: create(_split(params)))
+    return wrapper(_split_real_and_imaginary, state, kind="forwards", compiled=True, inner=inner)
 
 
-def _on_parts(
-    step: staging.Step,
+def _split_real_and_imaginary(
     updates: Updates,
     state: SplitRealAndImaginaryState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    inner: Step,
 ) -> tuple[Updates, OptState]:
-    parts, inner_state = step(_split(updates), state.inner_state, _split(params), extra)
+    parts, inner_state = inner(_split(updates), state.inner_state, _split(params), **extra)
     structure = paths.flatten(updates)[1]
     joined = (
         jax.lax.complex(*x) if isinstance(x, SplitRealAndImaginaryArrays) else x

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from mylib._core import checks
-from mylib._core.moments import Decay, decay_at, ema, ema_of_square, root
+from mylib._core.moments import Decay, decay_at, ema, ema_of_square, root, saturated
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -22,18 +21,20 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import (
+    Extra,
     average,
     copy_of_params,
     each,
     labels,
     shared,
     squares,
-    staging,
     treewise,
+    wrapper,
     zeros,
 )
+from mylib._engine.execution import Step
 from mylib._engine.rules import Rule
-from mylib.contrib._parts import as_extra, columns, dot, ratio, total
+from mylib.contrib._parts import columns, dot, ratio, total
 
 
 class DAdaptAdamWState(NamedTuple):
@@ -148,7 +149,8 @@ def _prodigy_leaf(
     d: jax.Array,
     weight: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    m, v = ema(m, d * grad, b1), ema_of_square(v, d * grad, b2)
+    weighted = saturated(d * grad)
+    m, v = ema(m, weighted, b1), ema_of_square(v, weighted, b2)
     s = (s - b3.weight * s) + weight * grad
     return m, v, s, dot(grad, start - param), jnp.sum(jnp.abs(s))
 
@@ -269,26 +271,18 @@ def _adapted(
         learning_rate=learning_rate,
         **hyper,
     )
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        name, allowed = "weight_decay_mask", (True, False)
-        grouping = None if mask is None else labels.group(name, mask, updates, allowed)
-        return Partial(_with_decayed, grouping, bind_member(tx, updates, state))
-
-    return staging.composite(tx.init, [tx], bind)
+    known = None if mask is None else labels.constant("weight_decay_mask", mask)
+    return wrapper(_with_decayed, tx, kind="forwards", compiled=True, rule=tx, mask=known)
 
 
 def _with_decayed(
-    grouping: labels.Grouping | None,
-    step: staging.Step,
-    updates: Updates,
-    state: OptState,
-    params: Params,
-    extra: staging.Extra,
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, rule: Step, mask: MaskOrFn
 ) -> tuple[Updates, OptState]:
     """Gives the rule the parameters a second time, with zeros for those that do not decay."""
     decayed = params
-    if grouping is not None and params is not None:
-        spared = jax.tree.map(jnp.zeros_like, grouping.select(params, False))
-        decayed = grouping.merge(params, {False: spared})
-    return step(updates, state, params, as_extra("decayed", decayed))
+    if mask is not None and params is not None:
+        model = labels.as_init_saw(updates, params)
+        grouping = labels.group("weight_decay_mask", mask, model, (True, False))
+        spared = jax.tree.map(jnp.zeros_like, grouping.select(model, False))
+        decayed = grouping.merge(model, {False: spared})
+    return rule(updates, state, params, decayed=decayed)

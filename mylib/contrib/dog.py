@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, dtypes, norms
-from mylib._core.moments import abs_square, add_square, root
+from mylib._core.moments import abs_square, add_square, root, saturation
 from mylib._core.rescue import with_rescue
 from mylib._core.types import (
     GradientTransformationExtraArgs,
@@ -19,7 +19,7 @@ from mylib._core.types import (
     ScalarOrSchedule,
 )
 from mylib._engine import copy_of_params, each, shared, treewise
-from mylib.contrib._parts import computed, total
+from mylib.contrib._parts import total
 from mylib.transforms import add_decayed_weights, chain, identity, scale_by_learning_rate
 from mylib.transforms.clipping import rescale
 
@@ -67,8 +67,9 @@ def _dog(
     eps: jax.Array,
 ) -> tuple[list[jax.Array], dict]:
     reach = jnp.maximum(state.max_dist, _distance(params, state.init_params))
-    squares = add_square(state.sum_sq_norm_grads, _norm_like(grads, state.sum_sq_norm_grads))
-    first, second = 1 / root(squares, eps.astype(squares.dtype)), reach
+    size = _norm_like(grads, state.sum_sq_norm_grads)
+    squares = add_square(state.sum_sq_norm_grads, size * saturation(size))
+    first, second = saturation(size) / root(squares, eps.astype(squares.dtype)), reach
     if first_rate is not None:
         # Until the parameters have moved, and not just once: that step may have had no gradient.
         first, second = jnp.where(reach == 0, 1, first), jnp.where(reach == 0, first_rate, second)
@@ -118,7 +119,7 @@ def dog(
         return start * (1 + _norm_like(leaves, start))
 
     slots: dict[str, Any] = dict(is_init_step=shared(True, bool), init_params=copy_of_params())
-    slots |= dict(max_dist=computed(first_distance), sum_sq_norm_grads=shared(0.0))
+    slots |= dict(max_dist=first_distance, sum_sq_norm_grads=shared(0.0))
     first_rate = size if kind == "learning_rate" else None
     tx = treewise(_dog, DoGState, slots, needs_params=True, first_rate=first_rate, eps=eps)
     return _between_decay_and_rate(tx, learning_rate, weight_decay, mask)
@@ -129,9 +130,10 @@ def _dowg(
 ) -> tuple[list[jax.Array], dict]:
     gaps = each(_squared_gap, params, state.init_params)
     squared_reach = jnp.maximum(state.estim_sq_dist, total(gaps))
-    squares = state.weighted_sq_norm_grads
-    squares = add_square(squares, (root(squared_reach) * norms.norm(grads)).astype(squares.dtype))
-    updates = each(rescale, grads, first=1 / (root(squares) + eps), second=squared_reach)
+    size = root(squared_reach) * _norm_like(grads, squared_reach)
+    squares = add_square(state.weighted_sq_norm_grads, size * saturation(size))
+    first = saturation(size) / (root(squares) + eps)
+    updates = each(rescale, grads, first=first, second=squared_reach)
     return updates, dict(weighted_sq_norm_grads=squares, estim_sq_dist=squared_reach)
 
 

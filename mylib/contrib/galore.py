@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, meshes, paths
 from mylib._core.types import (
@@ -22,13 +21,19 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import staging
-from mylib._engine.slots import advance_count
+from mylib._engine import Extra, counter, labels, wrapper
+from mylib._engine.branching import either
+from mylib._engine.execution import Step
+from mylib._engine.layout import MIGRATE
 from mylib._engine.views import View
-from mylib.linalg._matrices import adjoint, lapack, over_batch
+from mylib._engine.wrappers import member
+from mylib.contrib._parts import as_matrix_axes
+from mylib.linalg._matrices import adjoint, lapack, matmul, over_batch
 from mylib.optimizers import scale_by_adam
+from mylib.routing import MatrixAxes
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
-from mylib.transforms._wrapping import either
+
+_NUMBERS = "weight_dimension_numbers"
 
 
 class GaLoreDimensionNumbers(NamedTuple):
@@ -46,7 +51,6 @@ class GaLoreState(NamedTuple):
     projector: Tree
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Layout:
     """One parameter as a matrix, whose longer side is cut down to `rank`."""
@@ -76,10 +80,12 @@ class _Layout:
 
     def project(self, x: jax.Array, basis: jax.Array) -> jax.Array:
         matrix = self.view.stack(x)[0]
-        return adjoint(basis) @ matrix if self.is_tall else matrix @ basis
+        return matmul(adjoint(basis), matrix) if self.is_tall else matmul(matrix, basis)
 
     def lift(self, small: jax.Array, basis: jax.Array) -> jax.Array:
-        return self.view.unstack(basis @ small if self.is_tall else small @ adjoint(basis))
+        return self.view.unstack(
+            matmul(*(basis, small) if self.is_tall else (small, adjoint(basis)))
+        )
 
 
 def scale_by_galore(
@@ -109,27 +115,24 @@ def scale_by_galore(
     checks.positive_integer(rank=rank, update_proj_gap=update_proj_gap)
     checks.finite(scale=scale)
     checks.transformation("base_optimizer", base)
-    layouts_of = functools.partial(_layouts, weight_dimension_numbers, int(rank))
+    axes = as_matrix_axes(weight_dimension_numbers)
+    axes, create = None if axes is None else labels.constant(_NUMBERS, axes), member(base).init
 
-    def init(params: Params) -> OptState:
+    def first_base_state(params: Params) -> OptState:
         leaves, structure = paths.flatten(params)
-        pairs = list(zip(leaves, layouts_of(params), strict=True))
-        small = (x if layout is None else _zeros(x, layout.small_shape) for x, layout in pairs)
-        bases = (None if layout is None else _zeros(x, layout.basis_shape) for x, layout in pairs)
-        base_state = base.init(structure.unflatten(small))
-        return GaLoreState(jnp.zeros((), jnp.int32), base_state, structure.unflatten(bases))
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("scale_by_galore", GaLoreState, state)
-        (leaves, structure), layouts = paths.flatten(updates), layouts_of(updates)
-        small = (
-            g if layout is None else jax.ShapeDtypeStruct(layout.small_shape, g.dtype)
-            for g, layout in zip(leaves, layouts, strict=True)
+        pairs = zip(leaves, _layouts(axes, int(rank), params), strict=True)
+        return create(
+            structure.unflatten(_zeros(x, to.small_shape) if to else x for x, to in pairs)
         )
-        step = bind_member(base, structure.unflatten(small), state.base_optimizer_state)
-        return Partial(_in_subspaces, step, layouts, update_proj_gap, scale)
 
-    return staging.composite(init, [base], bind)
+    def first_bases(params: Params) -> Tree:
+        leaves, structure = paths.flatten(params)
+        pairs = zip(leaves, _layouts(axes, int(rank), params), strict=True)
+        return structure.unflatten(to and _zeros(x, to.basis_shape) for x, to in pairs)
+
+    state = GaLoreState(counter(), first_base_state, first_bases)  # type: ignore[arg-type]
+    settings = dict(base=base, axes=axes, rank=int(rank), gap=1.0 * update_proj_gap, scale=scale)
+    return wrapper(_scale_by_galore, state, compiled=True, **settings)
 
 
 def galore(
@@ -150,17 +153,19 @@ def galore(
     )
 
 
-def _in_subspaces(
-    base: staging.Step,
-    layouts: list[_Layout | None],
-    gap: jax.Array,
-    scale: jax.Array,
+def _scale_by_galore(
     updates: Updates,
     state: GaLoreState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    base: Step,
+    axes: MaskOrFn | None,
+    rank: int,
+    gap: jax.Array,
+    scale: jax.Array,
 ) -> tuple[Updates, GaLoreState]:
-    grads, structure = paths.flatten(updates)
+    (grads, structure), layouts = paths.flatten(updates), _layouts(axes, rank, updates)
     stored = paths.align(structure, state.projector, names=("updates", "state.projector"))
     active = {i: x for i, x in enumerate(layouts) if x is not None and grads[i] is not None}
     for i, layout in active.items():
@@ -168,7 +173,7 @@ def _in_subspaces(
             raise ValueError(
                 f"scale_by_galore: the state has no projector of rank {layout.rank} for the "
                 f"gradient at {layout.view.name}, of shape {layout.view.shape}. Use the rank, the "
-                "dimension numbers and the parameters that the state was made with."
+                f"dimension numbers and the parameters that the state was made with. {MIGRATE}"
             )
     wide = {i: jnp.asarray(grads[i], dtypes.wide(grads[i].dtype, stored[i].dtype)) for i in active}
 
@@ -179,7 +184,7 @@ def _in_subspaces(
             i: _replicated(active[i].basis, g).astype(old[i].dtype) for i, g in wide.items()
         }
 
-    is_due = state.count % jnp.asarray(gap, state.count.dtype) == 0
+    is_due = (state.count - 1) % jnp.asarray(gap, state.count.dtype) == 0
     _, bases = either(is_due, old, refreshed, lambda: (None, old))
 
     def projected(leaves: list[Any]) -> Tree:
@@ -190,14 +195,14 @@ def _in_subspaces(
 
     if params is not None:
         params = projected(paths.align(structure, params, names=("updates", "params")))
-    small, base_state = base(projected(grads), state.base_optimizer_state, params, extra)
+    small, base_state = base(projected(grads), state.base_optimizer_state, params, **extra)
     results = structure.flatten_up_to(small)
     for i, layout in active.items():
         scaled = results[i] * jnp.asarray(scale, results[i].dtype)
         results[i] = meshes.automatically(layout.lift, scaled, bases[i], like=wide[i])
     projector = structure.unflatten(bases.get(i, kept) for i, kept in enumerate(stored))
     fields = dict(base_optimizer_state=base_state, projector=projector)
-    return structure.unflatten(results), state._replace(count=advance_count(state.count), **fields)
+    return structure.unflatten(results), state._replace(**fields)
 
 
 def _replicated(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
@@ -208,48 +213,24 @@ def _zeros(param: jax.Array, shape: tuple[int, int]) -> jax.Array:
     return meshes.varying_like(jnp.zeros(shape, dtypes.wide(jnp.result_type(param))), param)
 
 
-def _layouts(numbers: Any, rank: int, tree: Tree) -> list[_Layout | None]:
+def _layouts(axes: MaskOrFn | None, rank: int, tree: Tree) -> list[_Layout | None]:
     """How to project each leaf, or None."""
-    found, structure = jax.tree.flatten_with_path(tree, is_leaf=paths.is_none)
-    if numbers is None:
-        chosen = [GaLoreDimensionNumbers() if np.ndim(x) == 2 else None for _, x in found]
+    found = jax.tree.leaves_with_path(tree, is_leaf=paths.is_none)
+    if axes is None:
+        chosen: list[Any] = [np.ndim(x) == 2 and MatrixAxes(0, 1) for _, x in found]
     else:
-        chosen = _spread(numbers, tree, structure)
+        chosen = labels.of_leaves(_NUMBERS, axes, tree, (False, MatrixAxes))
     return [
-        _layout(paths.show(paths.plain(path)), x, axes, rank)
-        if axes is not None and dtypes.is_inexact(x) and np.ndim(x) > 1 and x.size
+        _layout(paths.show(paths.plain(path)), x, own, rank)
+        if own and dtypes.is_inexact(x) and np.ndim(x) > 1 and x.size
         else None
-        for (path, x), axes in zip(found, chosen, strict=True)
+        for (path, x), own in zip(found, chosen, strict=True)
     ]
 
 
-def _spread(numbers: Any, tree: Tree, structure: Any) -> list[GaLoreDimensionNumbers | None]:
-    """The entry of `numbers` at or above each leaf. Places are matched by name, as for masks."""
-
-    def is_entry(node: Any) -> bool:
-        return node is None or getattr(node, "_fields", None) == GaLoreDimensionNumbers._fields
-
-    # An Equinox module full of entries is callable too.
-    if callable(numbers) and not any(map(is_entry, jax.tree.leaves(numbers, is_leaf=is_entry))):
-        numbers = numbers(tree)
-    entries = {paths.plain(p): x for p, x in jax.tree.leaves_with_path(numbers, is_leaf=is_entry)}
-    chosen: list[Any] = []
-    for path, leaf in zip(paths.paths_of(structure), structure.flatten_up_to(tree), strict=True):
-        places = [(*path, "value"), *(path[:depth] for depth in range(len(path) + 1))]
-        entry = next((entries[p] for p in places if p in entries), None if leaf is None else ...)
-        if not is_entry(entry):
-            raise ValueError(
-                f"weight_dimension_numbers has {'nothing' if entry is ... else repr(entry)} for "
-                f"{paths.show(path)}. Give each parameter a GaLoreDimensionNumbers, or None."
-            )
-        chosen.append(entry)
-    return chosen
-
-
-def _layout(name: str, leaf: jax.Array, axes: GaLoreDimensionNumbers, rank: int) -> _Layout:
-    rows, columns = (
-        tuple(i + leaf.ndim if i < 0 else i for i in np.atleast_1d(side).tolist()) for side in axes
-    )
+def _layout(name: str, leaf: jax.Array, axes: MatrixAxes, rank: int) -> _Layout:
+    sides = axes.inputs, axes.outputs
+    rows, columns = (tuple(i + leaf.ndim if i < 0 else i for i in side) for side in sides)
     if sorted(rows + columns) != list(range(leaf.ndim)):
         raise ValueError(
             f"weight_dimension_numbers has {axes} for {name}, of shape {leaf.shape}. Name each "

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mylib._core import checks, norms
-from mylib._core.moments import add_square, root
+from mylib._core.moments import add_square, root, saturated
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -16,7 +16,7 @@ from mylib._core.types import (
     Scalar,
 )
 from mylib._engine import copy_of_params, each, shared, treewise
-from mylib.contrib._parts import columns, computed, dot, following, total
+from mylib.contrib._parts import columns, dot, following, total
 
 
 class MechanicState(NamedTuple):
@@ -56,7 +56,7 @@ def _mechanize(
     with_grads, with_params = map(total, columns(each(_products, state.x0, params, grads), 2))
     pull = weight_decay * scale * norms.norm(grads) * (with_params / (norms.norm(params) + eps))
     # The sum of the base's updates is not stored: it is (x - x0) / scale.
-    gain = ((with_grads + pull) / (scale + eps)).astype(scale.dtype)
+    gain = saturated(((with_grads + pull) / (scale + eps)).astype(scale.dtype))
 
     fade = jnp.asarray(0.1 ** np.arange(1, bettors + 1), scale.dtype)  # 1 - beta
     r = state.r - fade * state.r + jnp.clip(gain, -state.m, state.m) * state.s
@@ -105,11 +105,11 @@ def mechanize(
     rule = treewise(
         _mechanize,
         MechanicState,
-        dict(slots, base_optimizer_state=computed(base_optimizer.init), x0=copy_of_params()),
+        dict(slots, base_optimizer_state=base_optimizer, x0=copy_of_params()),
         needs_params=True,
         extra_trees=("gradients",),
         weight_decay=weight_decay,
         eps=eps,
         s_init=s_init,
     )
-    return following(base_optimizer, rule)
+    return following("mechanize", base_optimizer, rule)

@@ -15,9 +15,10 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import copy_of_params, leafwise, staging
+from mylib._engine import Extra, copy_of_params, leafwise, shared, wrapper
+from mylib._engine.branching import either
+from mylib._engine.wrappers import in_dtypes_of, member
 from mylib.transforms import apply_updates, normalize_by_update_norm, scale
-from mylib.transforms._wrapping import either, in_dtypes_of
 
 NormalizeState = EmptyState
 
@@ -80,66 +81,93 @@ def sam(
     checks.transformation("adv_optimizer", adv_optimizer)
     checks.positive_integer(sync_period=sync_period)
     origin = dict(cache=copy_of_params())
-    from_origin, reverse = leafwise(_from_origin, _Origin, origin, needs_params=True), scale(-1.0)
+    parts = _Parts(
+        optimizer,
+        adv_optimizer,
+        member(adv_optimizer).init if reset_state else None,
+        scale(-1.0),
+        leafwise(_remember, _Origin, origin, needs_params=True, extra_numbers=("is_first",)),
+        leafwise(_from_origin, _Origin, origin, needs_params=True),
+    )
+    cache = None if opaque_mode else origin["cache"]
+    state = SAMState(shared(0, jnp.int32), optimizer, adv_optimizer, cache)  # type: ignore[arg-type]
+    settings = dict(parts=parts, period=sync_period, axis_name=batch_axis_name)
+    return wrapper(_whole_period if opaque_mode else _one_step, state, name="sam", **settings)
 
-    def init(params: Params) -> OptState:
-        cache = None if opaque_mode else from_origin.init(params).cache
-        states = optimizer.init(params), adv_optimizer.init(params)
-        return SAMState(jnp.zeros((), jnp.int32), *states, cache)
 
-    def climb(grads: Updates, state: SAMState, params: Params, extra: staging.Extra) -> tuple:
-        updates, new = staging.call(adv_optimizer, grads, state.adv_state, params, extra)
-        updates = reverse.update(updates, EmptyState(), params)[0]
-        return updates, state._replace(adv_state=in_dtypes_of(state.adv_state, new))
+class _Parts(NamedTuple):
+    """The members, each of which a step finds as its update function."""
 
-    def descend(grads: Updates, state: SAMState, start: Params, extra: staging.Extra) -> tuple:
-        updates, new = staging.call(optimizer, grads, state.opt_state, start, extra)
-        if reset_state:
-            fresh = adv_optimizer.init(apply_updates(start, updates))
+    down: Any
+    up: Any
+    restart: Callable[[Params], OptState] | None
+    reverse: Any
+    remember: Any
+    from_origin: Any
+
+    def climb(self, grads: Updates, state: SAMState, params: Params, extra: Extra) -> tuple:
+        updates, new = self.up(grads, state.adv_state, params, **extra)
+        return self.reverse(updates, EmptyState(), params)[0], state._replace(adv_state=new)
+
+    def descend(self, grads: Updates, state: SAMState, start: Params, extra: Extra) -> tuple:
+        updates, new = self.down(grads, state.opt_state, start, **extra)
+        if self.restart:
+            fresh = self.restart(apply_updates(start, updates))
             state = state._replace(adv_state=in_dtypes_of(state.adv_state, fresh))
-        return updates, state._replace(opt_state=in_dtypes_of(state.opt_state, new))
+        return updates, state._replace(opt_state=new)
 
-    def whole_period(grads: Updates, state: SAMState, params: Params, extra: dict) -> tuple:
-        grad_fn: Callable[[Params, int], Updates] = extra.pop("grad_fn", None)
-        if not callable(grad_fn):
-            raise ValueError(
-                "sam in opaque mode needs grad_fn, a function of the parameters and the climb's "
-                f"number, but it is {grad_fn!r}. Call update(grads, state, params, grad_fn=...)."
-            )
-        climbed = params
-        for i in range(int(sync_period) - 1):
-            updates, state = climb(grads, state, climbed, extra)
-            climbed = apply_updates(climbed, updates)
-            grads = grad_fn(climbed, i)
-            if batch_axis_name is not None:
-                grads = jax.tree.map(lambda g: _mean(g, batch_axis_name), grads)
-        return descend(grads, state, params, extra)
 
-    def one_step(grads: Updates, state: SAMState, params: Params, extra: dict) -> tuple:
-        place = state.steps_since_sync
-        remember = leafwise(_remember, _Origin, origin, needs_params=True, is_first=place == 0)
-        start = remember.update(grads, _Origin(state.cache), params)[1]
-        is_last = place + 1 >= jnp.asarray(sync_period, place.dtype)
-        state = state._replace(steps_since_sync=jnp.where(is_last, 0, place + 1), cache=None)
-
-        def return_and_descend() -> tuple[Updates, SAMState]:
-            updates, new = descend(grads, state, jax.tree.map(_like, params, start.cache), extra)
-            return from_origin.update(updates, start, params)[0], new
-
-        updates, new = either(
-            is_last, state, return_and_descend, lambda: climb(grads, state, params, extra)
+def _whole_period(
+    grads: Updates,
+    state: SAMState,
+    params: Params,
+    extra: Extra,
+    *,
+    parts: _Parts,
+    period: int,
+    axis_name: Hashable | None,
+) -> tuple[Updates, SAMState]:
+    grad_fn = extra.pop("grad_fn", None)
+    if not callable(grad_fn) or (params is None and jax.tree.leaves(grads)):
+        raise ValueError(
+            "sam in opaque mode needs the parameters, and grad_fn, a function of them and of the "
+            "climb's number. Call update(grads, state, params, grad_fn=...)."
         )
-        return updates, new._replace(cache=start.cache)
+    climbed = params
+    for i in range(int(period) - 1):
+        updates, state = parts.climb(grads, state, climbed, extra)
+        climbed = apply_updates(climbed, updates)
+        grads = grad_fn(climbed, i)
+        if axis_name is not None:
+            grads = jax.tree.map(lambda g: _mean(g, axis_name), grads)
+    return parts.descend(grads, state, params, extra)
 
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        staging.require_state("sam", SAMState, state)
-        if params is None and jax.tree.leaves(updates):
-            raise ValueError("sam needs the parameters. Call update(grads, state, params).")
-        return (whole_period if opaque_mode else one_step)(updates, state, params, extra_args)
 
-    return GradientTransformationExtraArgs(init, update)
+def _one_step(
+    grads: Updates,
+    state: SAMState,
+    params: Params,
+    extra: Extra,
+    *,
+    parts: _Parts,
+    period: int,
+    axis_name: Hashable | None,
+) -> tuple[Updates, SAMState]:
+    if params is None and jax.tree.leaves(grads):
+        raise ValueError("sam needs the parameters. Call update(grads, state, params).")
+    place = state.steps_since_sync
+    start = parts.remember(grads, _Origin(state.cache), params, is_first=place == 0)[1]
+    is_last = place + 1 >= jnp.asarray(period, place.dtype)
+    state = state._replace(steps_since_sync=jnp.where(is_last, 0, place + 1), cache=None)
+
+    def return_and_descend() -> tuple[Updates, SAMState]:
+        updates, new = parts.descend(grads, state, jax.tree.map(_like, params, start.cache), extra)
+        return parts.from_origin(updates, start, params)[0], new
+
+    updates, new = either(
+        is_last, state, return_and_descend, lambda: parts.climb(grads, state, params, extra)
+    )
+    return updates, new._replace(cache=start.cache)
 
 
 def _mean(grad: jax.Array, axis_name: Hashable) -> jax.Array:

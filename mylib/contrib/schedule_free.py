@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from mylib._core import checks, dtypes, paths
@@ -17,7 +18,7 @@ from mylib._core.types import (
 )
 from mylib._engine import copy_of_params, each, shared, treewise
 from mylib._engine.slots import SharedSlot
-from mylib.contrib._parts import columns, computed, following, ratio
+from mylib.contrib._parts import columns, following, ratio
 from mylib.optimizers import scale_by_rms, sgd
 from mylib.schedules import warmup_constant_schedule
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
@@ -61,6 +62,11 @@ def _schedule_free(
     return updates, dict(b1=b1, weight_sum=weight_sum, max_lr=highest, z=z)
 
 
+def _rate_at(learning_rate: ScalarOrSchedule, step_count: jax.Array) -> Scalar:
+    """The rate that the base optimizer is using, which counts its steps from 0."""
+    return learning_rate(step_count - 1) if callable(learning_rate) else learning_rate
+
+
 def schedule_free(
     base_optimizer: GradientTransformation,
     learning_rate: ScalarOrSchedule,
@@ -95,7 +101,7 @@ def schedule_free(
         weight_sum=shared(0.0),
         step_count=SharedSlot(1, jnp.int32, counts_steps=True),
         max_lr=shared(0.0),
-        base_optimizer_state=computed(base_optimizer.init),
+        base_optimizer_state=base_optimizer,
         z=copy_of_params(state_dtype),
     )
     rule = treewise(
@@ -103,15 +109,12 @@ def schedule_free(
         ScheduleFreeState,
         slots,
         needs_params=True,
-        # The base optimizer counts its steps from 0.
-        learning_rate=(lambda t: learning_rate(t - 1))
-        if callable(learning_rate)
-        else learning_rate,
+        learning_rate=Partial(_rate_at, learning_rate),
         b1=b1,
         rest=1 - b1,
         power=weight_lr_power,
     )
-    return following(base_optimizer, rule)
+    return following("schedule_free", base_optimizer, rule)
 
 
 def schedule_free_sgd(
@@ -122,7 +125,7 @@ def schedule_free_sgd(
     weight_lr_power: Scalar = 2.0,
     state_dtype: DTypeLike | None = None,
 ) -> GradientTransformationExtraArgs:
-    """`schedule_free` around SGD, with a linear warm-up from 0 and weight decay taken at `y`."""
+    """`schedule_free` around SGD, with a linear warm-up and weight decay taken at `y`."""
     rate = _warmed_up(learning_rate, warmup_steps)
     base = (
         sgd(rate) if weight_decay is None else chain(add_decayed_weights(weight_decay), sgd(rate))
@@ -195,4 +198,9 @@ def _average(y: Any, z: Any, b1: jax.Array) -> Any:
 
 
 def _warmed_up(learning_rate: Scalar, steps: int | None) -> ScalarOrSchedule:
-    return learning_rate if steps is None else warmup_constant_schedule(0.0, learning_rate, steps)
+    """A rate that is `learning_rate * t / steps` at step `t`, counted from 1, until it is whole."""
+    if steps is None:
+        return learning_rate
+    checks.non_negative(warmup_steps=steps)
+    steps = steps + (steps == 0)
+    return warmup_constant_schedule(learning_rate / steps, learning_rate, steps - 1)

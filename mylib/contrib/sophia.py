@@ -19,10 +19,21 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import average, each, filled, leafwise, random_key, staging, treewise, zeros
-from mylib.contrib._parts import columns, computed, total
+from mylib._engine import (
+    Extra,
+    average,
+    each,
+    filled,
+    leafwise,
+    random_key,
+    treewise,
+    wrapper,
+    zeros,
+)
+from mylib._engine.branching import either
+from mylib._engine.execution import Step
+from mylib.contrib._parts import columns, total
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
-from mylib.transforms._wrapping import either
 
 
 class HutchinsonState(NamedTuple):
@@ -70,28 +81,22 @@ def hutchinson_estimator_diag_hessian(
     >>> tx.update(x, tx.init(x), x, obj_fn=lambda x: jnp.sum(x**3))[0]
     Array([ 6., 12.], dtype=float32)
     """
+    slots = dict(key=random_key(0 if random_seed is None else random_seed))
+    probe = treewise(_hutchinson, HutchinsonState, slots, needs_params=True)
+    return wrapper(_estimate, probe, probe=probe)
 
-    def probe() -> GradientTransformationExtraArgs:
-        # Built late: this is a default argument, and making a key at import would start a backend.
-        slots = dict(key=random_key(0 if random_seed is None else random_seed))
-        return treewise(_hutchinson, HutchinsonState, slots, needs_params=True)
 
-    def update(
-        updates: Updates,
-        state: OptState,
-        params: Params = None,
-        obj_fn: Callable[[Params], Scalar] | None = None,
-        **extra_args: Any,
-    ) -> tuple[Updates, OptState]:
-        if not callable(obj_fn):
-            raise ValueError(
-                "The Hessian estimator needs obj_fn, the loss as a function of the parameters, "
-                f"but it is {obj_fn!r}. Call update(grads, state, params, obj_fn=...)."
-            )
-        signs, state = probe().update(updates, state, params)
-        return _times_hessian(obj_fn, params, signs), state
-
-    return GradientTransformationExtraArgs(lambda params: probe().init(params), update)
+def _estimate(
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, probe: Step
+) -> tuple[Updates, OptState]:
+    obj_fn = extra.get("obj_fn")
+    if not callable(obj_fn):
+        raise ValueError(
+            "The Hessian estimator needs obj_fn, the loss as a function of the parameters, "
+            f"but it is {obj_fn!r}. Call update(grads, state, params, obj_fn=...)."
+        )
+    signs, state = probe(updates, state, params)
+    return _times_hessian(obj_fn, params, signs), state
 
 
 def _times_hessian(loss: Callable[[Params], Scalar], params: Params, signs: Updates) -> Updates:
@@ -199,34 +204,38 @@ def sophia(
     direction = treewise(
         _sophia,
         SophiaState,
-        dict(curvature, mu=zeros(mu_dtype), hessian_fn_state=computed(hessian_diagonal_fn.init)),
+        dict(curvature, mu=zeros(mu_dtype), hessian_fn_state=hessian_diagonal_fn),
         b1=average(b1),
         gamma=gamma,
         eps=eps,
         limit=limit,
         report_every=print_win_rate_every_n_steps if verbose else None,
     )
-    decay = add_decayed_weights(weight_decay, weight_decay_mask)
-    tx = chain(direction, decay, scale_by_learning_rate(learning_rate))
+    members = dict(estimator=hessian_diagonal_fn, averaging=averaging, direction=direction)
+    return chain(
+        wrapper(_refresh_and_step, direction, name="sophia", interval=update_interval, **members),
+        add_decayed_weights(weight_decay, weight_decay_mask),
+        scale_by_learning_rate(learning_rate),
+    )
 
-    # Not staged, since `obj_fn` is the user's own function.
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        if type(state) not in (tuple, list) or len(state) != 3:
-            raise staging.wrong_state("sophia", "a tuple of 3 states", state)
-        own, *others = state
-        staging.require_state("sophia", SophiaState, own)
 
-        old = own.hessian_fn_state
+def _refresh_and_step(
+    grads: Updates,
+    state: SophiaState,
+    params: Params,
+    extra: Extra,
+    *,
+    estimator: Step,
+    averaging: Step,
+    direction: Step,
+    interval: int,
+) -> tuple[Updates, SophiaState]:
+    old = state.hessian_fn_state
 
-        def refreshed() -> tuple[Updates, OptState]:
-            estimate, new = staging.call(hessian_diagonal_fn, updates, old, params, extra_args)
-            return averaging.update(estimate, _Curvature(own.nu), params)[1].nu, new
+    def refreshed() -> tuple[Updates, OptState]:
+        estimate, new = estimator(grads, old, params, **extra)
+        return averaging(estimate, _Curvature(state.nu), params)[1].nu, new
 
-        is_due = own.count % jnp.asarray(update_interval, own.count.dtype) == 0
-        nu, estimator = either(is_due, old, refreshed, lambda: (own.nu, old))
-        own = own._replace(nu=nu, hessian_fn_state=estimator)
-        return tx.update(updates, type(state)([own, *others]), params)
-
-    return GradientTransformationExtraArgs(tx.init, update)
+    is_due = state.count % jnp.asarray(interval, state.count.dtype) == 0
+    nu, own = either(is_due, old, refreshed, lambda: (state.nu, old))
+    return direction(grads, state._replace(nu=nu, hessian_fn_state=own), params)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from mylib._core import checks
-from mylib._core.moments import Decay, add_constant, debiased_root, ema, ema_of_square
+from mylib._core.moments import Decay, debiased_root, ema, ema_of_square
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -38,7 +38,7 @@ def _scale_by_belief(
     nesterov: bool,
 ) -> tuple[jax.Array, dict]:
     mu = ema(state.mu, grad, b1)
-    nu = add_constant(ema_of_square(state.nu, grad - mu, b2), eps_root)
+    nu = ema_of_square(state.nu, grad - mu, b2) + eps_root
     return debiased_mean(mu, grad, b1, nesterov) / (debiased_root(nu, b2) + eps), dict(mu=mu, nu=nu)
 
 

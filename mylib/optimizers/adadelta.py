@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from mylib._core import checks
 from mylib._core.moments import Decay, ema_of_square, root
@@ -29,9 +28,7 @@ def _scale_by_adadelta(
     grad: jax.Array, state: ScaleByAdaDeltaState, param: None, *, rho: Decay, eps: jax.Array
 ) -> tuple[jax.Array, dict]:
     e_g = ema_of_square(state.e_g, grad, rho)
-    # XLA is faster with the division last, and then a huge gradient must shrink first.
-    shrink = jnp.where(e_g < 0, 2.0 ** -(jnp.finfo(e_g.dtype).maxexp // 2), 1)
-    update = grad * shrink * root(state.e_x, eps) / (root(e_g, eps) * shrink)
+    update = grad * root(state.e_x, eps) / root(e_g, eps)
     return update, dict(e_g=e_g, e_x=ema_of_square(state.e_x, update, rho))
 
 
@@ -59,9 +56,14 @@ def adadelta(
 ) -> GradientTransformationExtraArgs:
     """AdaDelta: an L2 penalty, `scale_by_adadelta`, then the learning rate.
 
-    The paper's method has a learning rate of 1. None leaves out that last stage, and its minus sign
-    with it, for a chain that supplies its own.
+    The paper's method has a learning rate of 1. None is refused: it would leave out the minus sign
+    too, and climb. For a chain that supplies its own rate, use `scale_by_adadelta`.
     """
+    if learning_rate is None:
+        raise ValueError(
+            "adadelta needs a learning_rate, as without one it would climb the loss. The paper's "
+            "is 1. In a chain that supplies its own, use scale_by_adadelta."
+        )
     return chain(
         add_decayed_weights(weight_decay, weight_decay_mask),
         scale_by_adadelta(rho, eps),

@@ -2,25 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from mylib import transforms
-from mylib._core import checks, dtypes
-from mylib._core.compiler import computed_once, widened_apart
-from mylib._core.moments import (
-    abs_square,
-    add_constant,
-    decay_at,
-    ema_of_square,
-    root,
-    square_of_scaled,
-)
-from mylib._core.norms import range_factor
-from mylib._core.rescue import with_rescue
+from mylib._core import checks
+from mylib._core.compiler import computed_once
+from mylib._core.moments import abs_square, decay_at, ema, ema_of_square, root, saturated
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -29,8 +21,10 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import derived, leafwise
-from mylib.linalg import mean_as
 from mylib.transforms import add_decayed_weights, chain, scale, scale_by_learning_rate
+
+# Gradients saturate at 2.8e14 in float32, so that the squares of 2**32 of them can be summed.
+_HEADROOM = 16
 
 
 class FactoredState(NamedTuple):
@@ -50,42 +44,13 @@ def _factored_axes(shape: tuple[int, ...]) -> list[int]:
     return sorted(range(len(shape)), key=lambda axis: shape[axis])[:-3:-1]
 
 
-def _rms(x: jax.Array, axes: list[int], offset: Scalar = 0.0) -> list[jax.Array]:
-    """`sqrt(mean(|x|**2) + offset)` along each of the axes in turn, which is kept with length 1."""
-    shapes = [(*x.shape[:axis], 1, *x.shape[axis + 1 :]) for axis in axes]
-    means = [mean_as(abs_square(widened_apart(x)), shape, forward_mode=True) for shape in shapes]
-    plain = [root(mean + offset) for mean in means]
-
-    def rescued() -> list[jax.Array]:
-        factor = range_factor(plain[0])
-        squares = square_of_scaled(dtypes.widen(x), 1 / factor)
-        shrunk = [mean_as(squares, shape, forward_mode=True) for shape in shapes]
-        return [
-            jnp.where(jnp.isinf(p), root(s) * factor, p) for p, s in zip(plain, shrunk, strict=True)
-        ]
-
-    return with_rescue(jnp.isfinite(sum(p.sum() for p in plain)), plain, rescued, x.size)
-
-
-def _sides_rms(
-    grad: jax.Array, state: FactoredState, param: None, *, weight: jax.Array, epsilon: jax.Array
-) -> list[jax.Array]:
-    return [] if state.v.shape == grad.shape else _rms(grad, _factored_axes(grad.shape), epsilon)
-
-
 def _scale_by_factored_rms(
-    grad: jax.Array,
-    state: FactoredState,
-    param: None,
-    sides: list[jax.Array],
-    *,
-    weight: jax.Array,
-    epsilon: jax.Array,
+    grad: jax.Array, state: FactoredState, param: None, *, weight: jax.Array, epsilon: jax.Array
 ) -> tuple[jax.Array, dict]:
-    decay = decay_at(weight, None)
+    grad, decay = saturated(grad, _HEADROOM), decay_at(weight, None)
     slots = dict(v_row=state.v_row, v_col=state.v_col, v=state.v)
     if state.v.shape == grad.shape:
-        v = add_constant(ema_of_square(state.v, grad, decay), weight * epsilon)
+        v = ema_of_square(state.v, grad, decay) + weight * epsilon
         return grad / root(v), slots | dict(v=v)
     axes = _factored_axes(grad.shape)
     if [state.v_row.shape, state.v_col.shape] != [
@@ -95,13 +60,12 @@ def _scale_by_factored_rms(
             f"scale_by_factored_rms: the state was not made for a gradient of shape {grad.shape}. "
             "Call init with the parameters that are being trained."
         )
-    roots = []
-    for name, axis, rms in zip(("v_row", "v_col"), axes, sides, strict=True):
-        slots[name] = ema_of_square(slots[name], rms.squeeze(axis), decay)
-        roots.append(jnp.expand_dims(root(slots[name]), axis))
-    rows, columns = roots
+    for name, axis in zip(("v_row", "v_col"), axes, strict=True):
+        slots[name] = ema(slots[name], jnp.mean(abs_square(grad), axis) + epsilon, decay)
+    by_row, by_column = map(jnp.expand_dims, (slots["v_row"], slots["v_col"]), axes)
+    rows, columns = root(by_row), root(by_column)
     # In this order each product is bounded, even beside a row or a column of zeros.
-    overall = computed_once(_rms(rows, axes[1:])[0])
+    overall = computed_once(root(jnp.mean(by_row, axes[1], keepdims=True)))
     return grad * computed_once(1 / rows) * overall * computed_once(1 / columns), slots
 
 
@@ -111,6 +75,12 @@ def _power_weight(step: jax.Array, exponent: Scalar) -> jax.Array:
 
 def _power_decay(step: jax.Array, exponent: Scalar) -> jax.Array:
     return 1 - _power_weight(step, exponent)
+
+
+def _weight(decay_fn: Callable | None, rate: Scalar, offset: int, count: jax.Array) -> Scalar:
+    if decay_fn is None:  # Going through the decay would round a small weight.
+        return _power_weight(count - offset, rate)
+    return 1 - decay_fn(count - offset, rate)
 
 
 def scale_by_factored_rms(
@@ -141,10 +111,7 @@ def scale_by_factored_rms(
     checks.finite(step_offset=step_offset)
     checks.schedule(decay_rate_fn=decay_rate_fn)
 
-    def weight(count: Any) -> Scalar:
-        if decay_rate_fn is _power_decay:  # Going through the decay would round a small weight.
-            return _power_weight(count - step_offset, decay_rate)
-        return 1 - decay_rate_fn(count - step_offset, decay_rate)
+    own = None if decay_rate_fn is _power_decay else decay_rate_fn
 
     def start(field: str, param: jax.Array) -> jax.Array:
         axes = dict(zip(("v_row", "v_col"), _factored_axes(param.shape), strict=False))
@@ -160,8 +127,7 @@ def scale_by_factored_rms(
         _scale_by_factored_rms,
         FactoredState,
         slots,
-        measure=_sides_rms,
-        weight=weight,
+        weight=Partial(_weight, own, decay_rate, step_offset),
         epsilon=epsilon,
     )
 

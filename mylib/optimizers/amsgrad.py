@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mylib._core import checks
-from mylib._core.moments import Decay, ema, ema_of_square, larger, magnify, root
+from mylib._core.moments import Decay, ema, ema_of_square, root
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
 from mylib._engine import average, leafwise, squares, unless_zero, zeros
 from mylib.transforms import chain, scale_by_learning_rate
@@ -35,7 +36,7 @@ def _scale_by_amsgrad(
 ) -> tuple[jax.Array, dict]:
     mu = ema(state.mu, grad, b1)
     nu = ema_of_square(state.nu, grad, b2)
-    nu_max = larger(state.nu_max, magnify(nu, b2.debias) if debias_nu else nu)
+    nu_max = jnp.maximum(state.nu_max, nu * b2.debias if debias_nu else nu)
     mean = mu * b1.debias if debias_mu else mu
     return mean / (root(nu_max, eps_root) + eps), dict(mu=mu, nu=nu, nu_max=nu_max)
 

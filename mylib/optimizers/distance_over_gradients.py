@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from mylib._core import checks
 from mylib._core.compiler import computed_once, widened_apart
-from mylib._core.moments import abs_square, add_square, root
+from mylib._core.moments import abs_square, add_square, root, saturation
 from mylib._core.norms import norm
 from mylib._core.rescue import with_rescue
 from mylib._core.types import GradientTransformationExtraArgs, Params, Scalar, Updates
@@ -46,8 +46,9 @@ def _scale_by_distance_over_gradients(
     global_scale: jax.Array,
 ) -> tuple[jax.Array, dict]:
     distance = jnp.maximum(state.max_dist, norms[1])
-    total = add_square(state.grad_sum_of_squares, norms[0].reshape(1))
-    update = grad * computed_once(1 / root(total[0], eps)) * (global_scale * distance)
+    shrink = saturation(norms[0])
+    total = add_square(state.grad_sum_of_squares, (norms[0] * shrink).reshape(1))
+    update = grad * computed_once(shrink / root(total[0], eps)) * (global_scale * distance)
     return update, dict(max_dist=distance, grad_sum_of_squares=total)
 
 

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from mylib._core import checks
 from mylib._core.compiler import computed_once
-from mylib._core.moments import Decay, decay_at, ema_of_square, root
+from mylib._core.moments import Decay, decay_at, ema_of_square, root, saturation
 from mylib._core.norms import norm
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
 from mylib._engine import average, derived, leafwise, unless_zero, zeros
@@ -40,8 +40,9 @@ def _scale_by_novograd(
     weight_decay: jax.Array | None,
 ) -> tuple[jax.Array, dict]:
     decay = decay_at(jnp.where(state.count == 1, 1, b2.weight), None)
-    nu = ema_of_square(state.nu, grad_norm, decay)
-    mu = b1 * state.mu + grad * computed_once(1 / (root(nu, eps_root) + eps))
+    shrink = saturation(grad_norm)
+    nu = ema_of_square(state.nu, grad_norm * shrink, decay)
+    mu = b1 * state.mu + grad * computed_once(shrink / (root(nu, eps_root) + eps))
     if weight_decay is not None and param is not None:
         mu += weight_decay * param
     return mu, dict(mu=mu, nu=nu)

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import Decay, debiased_root, ema, ema_of_square, subtract_square
+from mylib._core.moments import Decay, abs_square, debiased_root, ema, ema_of_square
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
 from mylib._engine import average, leafwise, squares, zeros
 from mylib.optimizers.sgd import optional_momentum
@@ -91,7 +92,7 @@ def _scale_by_stddev(
 ) -> tuple[jax.Array, dict]:
     mu = ema(state.mu, grad, decay)
     nu = ema_of_square(state.nu, grad, decay)
-    variance = subtract_square(nu, mu * decay.root_debias)
+    variance = jnp.maximum(nu - abs_square(mu) * decay.debias, 0)
     return grad / _divisor(variance, decay, eps, eps_in_sqrt), dict(mu=mu, nu=nu)
 
 

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import Decay, abs_square, add_square, ema, root, smaller
-from mylib._core.rescue import with_rescue
+from mylib._core.moments import Decay, add_square, ema, root, saturated
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
 from mylib._engine import average, derived, leafwise, unless_zero, zeros
-from mylib.linalg import max_as, sum_as
+from mylib.linalg import sum_as
 from mylib.transforms import chain, scale_by_learning_rate
 
 
@@ -33,26 +32,6 @@ def _accumulators(param: jax.Array) -> list[jax.Array]:
     return [jnp.zeros_like(sum_as(x, shape).ravel()) for shape in _slices(x)]
 
 
-def _total(bounds: list[jax.Array], grad: jax.Array) -> jax.Array:
-    return add_square(functools.reduce(smaller, bounds), grad)
-
-
-def _peaks(bounds: list[jax.Array], grad: jax.Array) -> list[jax.Array]:
-    """The largest `_total` in each slice."""
-
-    def by_roots() -> list[jax.Array]:
-        # Roots are in the order of their size, as sums that have overflowed are not.
-        roots = root(_total(bounds, grad))
-        peaks = [max_as(roots, bound.shape, forward_mode=True).ravel() for bound in bounds]
-        return [add_square(jnp.zeros_like(peak), peak) for peak in peaks]
-
-    # A large leaf does without the roots, and without the pass in which `max_as` looks for NaN.
-    least = functools.reduce(jnp.minimum, [jnp.where(b < 0, jnp.inf, b) for b in bounds])
-    total, axes = least + abs_square(grad), set(range(grad.ndim))
-    plain = [total.max(tuple(axes - {axis})) for axis in range(grad.ndim)]
-    return with_rescue(jnp.isfinite(plain[0].sum()), plain, by_roots, grad.size)
-
-
 def _scale_by_sm3(
     grad: jax.Array,
     state: ScaleBySM3State,
@@ -65,13 +44,15 @@ def _scale_by_sm3(
     if grad.size == 0:
         return grad, dict(mu=state.mu, nu=state.nu)
     bounds = [mu.reshape(shape) for mu, shape in zip(state.mu, _slices(grad), strict=True)]
+    grad = saturated(grad)
     fresh = jnp.atleast_1d(grad)
     if weight is not None:
         bounds = [bound - weight * bound for bound in bounds]
         fresh *= jnp.sqrt(jnp.where(weight == 0, 1, weight))
-    total = _total(bounds, fresh)
+    total = add_square(functools.reduce(jnp.minimum, bounds), fresh)
     nu = ema(state.nu, grad / root(total, eps).reshape(grad.shape), b1)
-    return nu, dict(mu=[total] if grad.ndim < 2 else _peaks(bounds, fresh), nu=nu)
+    others = [tuple(i for i in range(total.ndim) if i != axis) for axis in range(total.ndim)]
+    return nu, dict(mu=[total.max(axes) for axes in others], nu=nu)
 
 
 def scale_by_sm3(

@@ -15,6 +15,7 @@ from mylib._core.types import (
     ScalarOrSchedule,
 )
 from mylib._engine import leafwise
+from mylib._engine.hyperparameters import mapped
 from mylib.optimizers.adam import scale_by_adam
 from mylib.transforms import add_decayed_weights, chain, masked, scale_by_learning_rate, trace
 
@@ -118,12 +119,7 @@ def fromage(
     Bernstein et al., 2020, arXiv:2002.03432. Both norms are taken to be at least `min_norm`.
     """
     checks.finite_or_schedule(learning_rate=learning_rate)
-    step: ScalarOrSchedule
-    decay: ScalarOrSchedule
-    if callable(learning_rate):
-        step, decay = (lambda t: _step(learning_rate(t))), (lambda t: _decay(learning_rate(t)))
-    else:
-        step, decay = _step(learning_rate), _decay(learning_rate)
+    step, decay = mapped(_step, learning_rate), mapped(_decay, learning_rate)
     return chain(
         scale_by_trust_ratio(min_norm), scale_by_learning_rate(step), add_decayed_weights(decay)
     )

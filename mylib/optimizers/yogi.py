@@ -4,14 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.moments import (
-    Decay,
-    add_square,
-    compare_square,
-    debiased_root,
-    ema,
-    subtract_square,
-)
+from mylib._core.moments import Decay, abs_square, debiased_root, ema
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule
 from mylib._engine import average, leafwise, squares, unless_zero, zeros
 from mylib.optimizers.adam import ScaleByAdamState
@@ -29,10 +22,8 @@ def _scale_by_yogi(
     eps_root: jax.Array | None,
 ) -> tuple[jax.Array, dict]:
     mu = ema(state.mu, grad, b1)
-    excess, step = compare_square(state.nu, grad), b2.root_weight * grad
-    # Written so that a NaN gradient reaches `nu`.
-    nu = subtract_square(state.nu, jnp.where(excess > 0, step, 0))
-    nu = add_square(nu, jnp.where(excess >= 0, 0, step))
+    square = abs_square(grad)
+    nu = state.nu - b2.weight * jnp.sign(state.nu - square) * square
     return mu * b1.debias / (debiased_root(nu, b2, eps_root) + eps), dict(mu=mu, nu=nu)
 
 

@@ -1,9 +1,8 @@
 """Schedules that follow one formula."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from mylib._core import checks
@@ -22,15 +21,21 @@ from mylib.schedules._common import (
 def constant_schedule(value: Scalar) -> Schedule:
     """The same value at every step."""
     checks.finite(value=value)
-    return lambda count: value
+    return Partial(_constant, value)
+
+
+def _constant(value: Scalar, count: ArrayLike) -> Scalar:
+    return value
 
 
 @jax.jit
 def _polynomial(
-    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar | None, begin: int, length: int
+    start: Scalar, end: Scalar, power: Scalar | None, begin: int, length: int, count: ArrayLike
 ) -> jax.Array:
     done, left = progress(count, jnp.maximum(begin, 0), jnp.where(length > 0, length, 1))
-    return jnp.where(length > 0, blend(start, end, left, done, power), *floats(start))
+    # With no transition it holds its start, unless that would keep a warm-up at 0 for ever.
+    held = jnp.where(start == 0, *floats(jnp.where(as_step(count) < begin, 0, end), start))
+    return jnp.where(length > 0, blend(start, end, left, done, power), held)
 
 
 def polynomial_schedule(
@@ -43,13 +48,14 @@ def polynomial_schedule(
     """`end_value + (init_value - end_value) * (1 - x)**power`, as `x` goes from 0 to 1.
 
     `x` leaves 0 at step `transition_begin` and takes `transition_steps` to reach 1. If
-    `transition_steps` is 0 or less, there is no transition and the value stays `init_value`.
+    `transition_steps` is 0 or less, there is no transition and the value stays `init_value`,
+    except that a warm-up from 0 goes straight to `end_value`.
     """
     checks.finite(init_value=init_value, end_value=end_value)
     checks.finite(transition_steps=transition_steps, transition_begin=transition_begin)
     checks.non_negative(power=power)
     span = steps(transition_begin), steps(transition_steps)
-    return lambda count: _polynomial(count, init_value, end_value, unless_one(power), *span)
+    return Partial(_polynomial, init_value, end_value, unless_one(power), *span)
 
 
 def linear_schedule(
@@ -65,7 +71,7 @@ def linear_schedule(
 
 @jax.jit
 def _cosine(
-    count: ArrayLike, start: Scalar, end: Scalar, power: Scalar | None, length: int
+    start: Scalar, end: Scalar, power: Scalar | None, length: int, count: ArrayLike
 ) -> jax.Array:
     return blend(start, end, *cosine_weights(*progress(count, 0, length)), power)
 
@@ -73,7 +79,7 @@ def _cosine(
 def cosine_between(start: Scalar, end: Scalar, length: int, exponent: Scalar) -> Schedule:
     """Half a cosine wave from `start` to `end`."""
     checks.non_negative(exponent=exponent)
-    return lambda count: _cosine(count, start, end, unless_one(exponent), steps(length))
+    return Partial(_cosine, start, end, unless_one(exponent), steps(length))
 
 
 def cosine_decay_schedule(
@@ -88,22 +94,21 @@ def cosine_decay_schedule(
     return cosine_between(init_value, alpha * init_value, decay_steps, exponent)
 
 
-@functools.partial(jax.jit, static_argnames="staircase")
+@jax.jit
 def _exponential(
-    count: ArrayLike,
     start: Scalar,
     end: Scalar | None,
     rate: Scalar,
     begin: int,
     length: int,
     staircase: bool,
+    count: ArrayLike,
 ) -> jax.Array:
     is_on = (length > 0) & (rate != 0)
     elapsed = jnp.maximum(as_step(count) - jnp.maximum(begin, 0), 0)
     whole, part = jnp.divmod(elapsed, jnp.where(is_on, length, 1))
     first, base, periods, fraction = floats(start, rate, whole, part)
-    if not staircase:
-        periods += fraction / floats(jnp.where(is_on, length, 1))[0]
+    periods += jnp.where(staircase, 0, fraction / floats(jnp.where(is_on, length, 1))[0])
     value = first * jnp.where(is_on, base, 1) ** periods
     if end is not None:
         value = jnp.where(base < 1, jnp.maximum(value, end), jnp.minimum(value, end))
@@ -127,6 +132,4 @@ def exponential_decay(
     checks.finite(transition_steps=transition_steps, transition_begin=transition_begin)
     checks.non_negative(decay_rate=decay_rate)
     span = steps(transition_begin), steps(transition_steps)
-    return lambda count: _exponential(
-        count, init_value, end_value, decay_rate, *span, staircase=bool(staircase)
-    )
+    return Partial(_exponential, init_value, end_value, decay_rate, *span, bool(staircase))

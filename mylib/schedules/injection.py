@@ -2,13 +2,12 @@
 
 import functools
 import inspect
-import re
+import typing
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from mylib._core import checks, dtypes
@@ -22,9 +21,12 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import shared, staging
+from mylib._engine import Extra, counter, shared, wrapper
+from mylib._engine.execution import Step
 from mylib._engine.slots import advance_count
-from mylib.transforms._wrapping import in_dtypes_of, observing
+from mylib._engine.wrappers import call, in_dtypes_of, member
+
+_REAL = {"float", "ArrayLike", "Numeric", "Scalar", "ScalarOrSchedule"}
 
 
 @runtime_checkable
@@ -128,9 +130,9 @@ def inject_hyperparams(
 
         def build(values: dict[str, Any]) -> GradientTransformation:
             named = {name: values.get(name, x) for name, x in bound.arguments.items()}
-            call = inspect.BoundArguments(signature, named)
+            given = inspect.BoundArguments(signature, named)
             loose = {name: values.get(name, x) for name, x in others.items()}
-            return inner_factory(*call.args, **call.kwargs, **loose)
+            return inner_factory(*given.args, **given.kwargs, **loose)
 
         return _injected(build, live, hyperparam_dtype)
 
@@ -144,25 +146,33 @@ def _hidden(name: str) -> inspect.Parameter:
 
 def _as_hyperparameter(parameter: inspect.Parameter, value: Any) -> Any:
     """`value` as a number or a `StatefulSchedule`, or None if it is an option of another kind."""
-    if isinstance(value, type) or re.search("(^|_)(mask|labels?)(_fn)?$", parameter.name):
+    name = parameter.name.removesuffix("_fn").rpartition("_")[2]
+    if isinstance(value, type) or name in ("mask", "label", "labels", "routing"):
         return None
     if isinstance(value, StatefulSchedule):
         return value
-    hint = "" if parameter.annotation in (parameter.empty, Any) else str(parameter.annotation)
-    is_real = isinstance(parameter.default, float) or re.search(
-        "float|Scalar|ArrayLike|Numeric", hint
-    )
+    declared = _declared_types(parameter)
     if callable(value):
-        stays_a_function = hint and parameter.name.endswith("_fn")
+        stays_a_function = declared and parameter.name.endswith("_fn")
         return WrappedSchedule(value) if not stays_a_function and _is_schedule(value) else None
     if not _is_number(value):
         return None
-    if dtypes.is_inexact(value):
-        return value if is_real or not re.search(r"\bint\b", hint) else None
-    if is_real:
+    # A value cannot show that 1 is a rate and 10 a size. Its default or its annotation does.
+    if isinstance(parameter.default, float) or declared & _REAL:
         return 1.0 * value
-    is_undeclared = not hint and not isinstance(parameter.default, int)
+    if dtypes.is_inexact(value):
+        return None if "int" in declared else value
+    is_undeclared = not declared and not isinstance(parameter.default, int)
     return value if is_undeclared and jnp.result_type(value).kind == "i" else None
+
+
+def _declared_types(parameter: inspect.Parameter) -> set[str]:
+    """The names of the alternatives in a parameter's annotation."""
+    hint = parameter.annotation
+    if isinstance(hint, str):
+        return {part.strip().rpartition(".")[2] for part in hint.split("|")}
+    parts = [] if hint in (parameter.empty, Any) else typing.get_args(hint) or [hint]
+    return {getattr(part, "__name__", "") for part in parts}
 
 
 def _is_number(value: Any) -> bool:
@@ -172,7 +182,7 @@ def _is_number(value: Any) -> bool:
 def _is_schedule(function: Callable[..., Any]) -> bool:
     try:
         return _is_number(function(jnp.zeros((), jnp.int32)))
-    except Exception:  # It wants a tree, or more arguments. The factory will call it as it should.
+    except (TypeError, AttributeError):  # It wants a tree, or more arguments.
         return False
 
 
@@ -184,7 +194,7 @@ def _injected(
     schedules = {name: x for name, x in live.items() if callable(x)}
     first = live | {name: schedule(schedule.init()) for name, schedule in schedules.items()}
     whole = {name for name, x in live.items() if not callable(x) and not dtypes.is_inexact(x)}
-    # Building one now refuses bad arguments at once, and shows whether a chain can compile it.
+    # Building one now refuses bad arguments at once, and shows what kind of wrapper this is.
     prototype = build(first)
     checks.transformation("What inner_factory returns", prototype)
 
@@ -196,20 +206,12 @@ def _injected(
     def optimizer(values: dict[str, jax.Array]) -> GradientTransformation:
         return build({n: dtypes.widen(x) if dtypes.is_inexact(x) else x for n, x in values.items()})
 
-    def init(params: Params) -> OptState:
-        values = {name: stored(name, value, params) for name, value in first.items()}
-        states = {name: schedule.init() for name, schedule in schedules.items()}
-        inner_state = optimizer(values).init(params)
-        return InjectStatefulHyperparamsState(jnp.zeros((), jnp.int32), values, states, inner_state)
+    def first_values(params: Params) -> dict[str, jax.Array]:
+        return {name: stored(name, value, params) for name, value in first.items()}
 
-    def bind(
-        updates: Updates,
-        state: OptState,
-        bind_member: staging.BindMember,
-        params: Params = None,
-        extra: staging.Extra | None = None,
-    ) -> staging.Step:
-        staging.require_state("inject_hyperparams", InjectStatefulHyperparamsState, state)
+    def step(
+        updates: Updates, state: OptState, params: Params, extra: Extra, *, prototype: Step
+    ) -> tuple[Updates, OptState]:
         if state.hyperparams.keys() != live.keys():
             raise ValueError(
                 f"state.hyperparams has {sorted(state.hyperparams)}, but this optimizer's are "
@@ -223,25 +225,17 @@ def _injected(
         states = {}
         for name, schedule in schedules.items():
             own = state.hyperparams_states[name]
-            value = schedule(own, **extra or {})
-            values[name] = jnp.asarray(value, values[name].dtype)
-            states[name] = schedule.update(own, **extra or {})
-        step = bind_member(optimizer(values), updates, state.inner_state)
-        return Partial(_step, values, states, step)
+            values[name] = jnp.asarray(schedule(own, **extra), values[name].dtype)
+            states[name] = schedule.update(own, **extra)
+        updates, inner_state = call(optimizer(values), updates, state.inner_state, params, extra)
+        inner_state = in_dtypes_of(state.inner_state, inner_state)
+        return updates, type(state)(state.count, values, states, inner_state)
 
-    is_plain = all(type(schedule) is WrappedSchedule for schedule in schedules.values())
-    return (staging.composite if is_plain else observing)(init, [prototype], bind)
-
-
-def _step(
-    values: dict[str, jax.Array],
-    states: dict[str, Tree],
-    step: staging.Step,
-    updates: Updates,
-    state: InjectStatefulHyperparamsState,
-    params: Params,
-    extra: staging.Extra,
-) -> tuple[Updates, InjectStatefulHyperparamsState]:
-    updates, inner_state = step(updates, state.inner_state, params, extra)
-    inner_state = in_dtypes_of(state.inner_state, inner_state)
-    return updates, type(state)(advance_count(state.count), values, states, inner_state)
+    declared: Any = (
+        counter(),
+        first_values,
+        lambda params: {name: schedule.init() for name, schedule in schedules.items()},
+        lambda params: member(optimizer(first_values(params))).init(params),
+    )
+    state = InjectStatefulHyperparamsState(*declared)
+    return wrapper(step, state, name="inject_hyperparams", kind="forwards", prototype=prototype)

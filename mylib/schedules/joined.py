@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from mylib._core import checks
@@ -40,16 +41,16 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
             f"boundaries must be in rising order, but they are {starts}. They count steps from "
             "the start of training, and are not the lengths of the schedules."
         )
+    return Partial(_joined, members, starts)
 
-    def schedule(count: ArrayLike) -> Scalar:
-        step = as_step(count)
-        value = members[0](step)
-        for start, member in zip(starts, members[1:], strict=True):
-            # A schedule that has not begun is asked for its step 0, never for a negative one.
-            value = jnp.where(step < start, value, member(jnp.maximum(step, start) - start))
-        return value
 
-    return schedule
+def _joined(members: list[Schedule], starts: list[Scalar], count: ArrayLike) -> Scalar:
+    step = as_step(count)
+    value = members[0](step)
+    for start, member in zip(starts, members[1:], strict=True):
+        # A schedule that has not begun is asked for its step 0, never for a negative one.
+        value = jnp.where(step < start, value, member(jnp.maximum(step, start) - start))
+    return value
 
 
 def warmup_constant_schedule(init_value: Scalar, peak_value: Scalar, warmup_steps: int) -> Schedule:

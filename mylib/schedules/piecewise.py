@@ -1,6 +1,5 @@
 """Schedules that pass through given values at given steps."""
 
-import functools
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from mylib._core import checks
@@ -24,7 +24,7 @@ def piecewise_constant_schedule(
     Array([8., 4., 4., 1.], dtype=float32)
     """
     boundaries, values = (_table(column) for column in _knots(init_value, boundaries_and_scales))
-    return lambda count: _stairs(count, boundaries, values)
+    return Partial(_stairs, boundaries, values)
 
 
 def piecewise_interpolate_schedule(
@@ -120,7 +120,7 @@ def _through(boundaries: list[int], values: list[Scalar], *, cosine: bool) -> Sc
     # A last, level piece stands for all the time after the last boundary.
     knots, heights = _table([0, *boundaries]), _table([*values, values[-1]])
     lengths = np.maximum(np.diff([0, *boundaries], append=0), 1).tolist()
-    return functools.partial(_glide, knots, _table(lengths), heights, cosine)
+    return Partial(_glide, knots, _table(lengths), heights, cosine)
 
 
 def _passed(count: ArrayLike, boundaries: jax.Array) -> jax.Array:
@@ -128,15 +128,16 @@ def _passed(count: ArrayLike, boundaries: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _stairs(count: ArrayLike, boundaries: jax.Array, values: jax.Array) -> jax.Array:
+def _stairs(boundaries: jax.Array, values: jax.Array, count: ArrayLike) -> jax.Array:
     return floats(values)[0][_passed(count, boundaries)]
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit
 def _glide(
     knots: jax.Array, lengths: jax.Array, heights: jax.Array, cosine: bool, count: ArrayLike
 ) -> jax.Array:
     piece = _passed(count, knots[1:])
     done, left = progress(count, knots[piece], lengths[piece])
-    weight, rest = cosine_weights(done, left) if cosine else (left, done)
+    pairs = zip(cosine_weights(done, left), (left, done), strict=True)
+    weight, rest = (jnp.where(cosine, *pair) for pair in pairs)
     return blend(heights[piece], heights[piece + 1], weight, rest, None)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from mylib._core import checks
 from mylib._core.types import (
@@ -15,7 +14,8 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import leafwise, staging
+from mylib._engine import Extra, leafwise, wrapper
+from mylib._engine.execution import Step
 from mylib.transforms.combining import chain
 from mylib.transforms.masking import masked
 from mylib.transforms.scaling import ScaleByScheduleState
@@ -32,7 +32,8 @@ def _agreement(a: jax.Array, b: jax.Array) -> jax.Array:
 def _cautious(
     update: jax.Array, state: EmptyState, param: None, grad: jax.Array, *, downhill: bool
 ) -> tuple[jax.Array, dict]:
-    keep = (_agreement(-update if downhill else update, grad) > 0).astype(update.real.dtype)
+    agrees = _agreement(-update if downhill else update, grad) > 0
+    keep = (agrees | (grad == 0)).astype(update.real.dtype)
     share = jnp.sum(keep) / max(keep.size, 1)
     return update * keep * (1 / jnp.maximum(share, _LEAST_SHARE)), {}
 
@@ -42,8 +43,8 @@ def cautious(
 ) -> GradientTransformationExtraArgs:
     """Zeroes each entry of `tx`'s update that would raise the loss, and scales up the others.
 
-    Each leaf is divided by the share of its entries that are kept. The state is `tx`'s. Liang et
-    al., 2024, arXiv:2411.16085.
+    Each leaf is divided by the share of its entries that are kept, as those with no gradient are.
+    The state is `tx`'s. Liang et al., 2024, arXiv:2411.16085.
 
     Args:
       tx: An optimizer. Its weight decay is masked too; to keep that whole, as the paper does, wrap
@@ -56,27 +57,15 @@ def cautious(
     Array([-6.,  0.], dtype=float32)
     """
     checks.transformation("tx", tx)
-    screen = leafwise(_cautious, extra_trees=("grad",), downhill=bool(downhill))
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        steps = bind_member(tx, updates, state), bind_member(screen, updates, EmptyState())
-        return Partial(_screened, *steps)
-
-    return staging.composite(tx.init, [tx], bind)
+    screen = leafwise(_cautious, extra_trees=("gradients",), downhill=bool(downhill))
+    return wrapper(_screened, tx, name="cautious", compiled=True, inner=tx, screen=screen)
 
 
 def _screened(
-    inner: staging.Step,
-    screen: staging.Step,
-    grads: Updates,
-    state: OptState,
-    params: Params,
-    extra: staging.Extra,
+    grads: Updates, state: OptState, params: Params, extra: Extra, *, inner: Step, screen: Step
 ) -> tuple[Updates, OptState]:
-    updates, state = inner(grads, state, params, extra)
-    if grads is None:
-        return updates, state
-    return screen(updates, EmptyState(), params, {"grad": grads})[0], state
+    updates, state = inner(grads, state, params, **extra)
+    return screen(updates, EmptyState(), params, gradients=grads)[0], state
 
 
 def _cautious_weight_decay(

@@ -1,9 +1,6 @@
 """Running transformations one after another."""
 
-import collections
-from collections.abc import Sequence
-
-from jax.tree_util import Partial
+from collections.abc import Iterable, Sequence
 
 from mylib._core import checks
 from mylib._core.types import (
@@ -13,7 +10,9 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import staging
+from mylib._engine import Extra, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.wrappers import member, misplaced_rounding
 
 
 def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
@@ -27,19 +26,10 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     >>> tx.update(grads, tx.init(grads))[0]
     Array([-1., -2.], dtype=float32)
     """
-    for position, member in enumerate(args, start=1):
-        checks.transformation(f"Argument {position} of chain", member)
-
-    def init(params: Params) -> OptState:
-        return tuple(member.init(params) for member in args)
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        if type(state) not in (tuple, list) or len(state) != len(args):
-            raise staging.wrong_state("chain", f"a tuple of {len(args)} states", state)
-        steps = [bind_member(m, updates, s) for m, s in zip(args, state, strict=True)]
-        return Partial(_in_turn, steps)
-
-    return staging.composite(init, args, bind, entry=next(iter(args), None))
+    for position, tx in enumerate(args, start=1):
+        checks.transformation(f"Argument {position} of chain", tx)
+    members = _members(args)
+    return wrapper(_chain, members, kind="forwards", compiled=True, members=members)
 
 
 def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransformationExtraArgs:
@@ -49,58 +39,55 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
     >>> tx.init(jnp.ones(2))["adam"].count
     Array(0, dtype=int32)
     """
-    members: dict[str, GradientTransformation] = {}
+    named: dict[str, GradientTransformation] = {}
     for pair in args:
         if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[0], str)):
             raise ValueError(f"named_chain takes (name, transformation) pairs, but got {pair!r}.")
-        name, member = pair
-        if name in members:
+        name, tx = pair
+        if name in named:
             raise ValueError(f"named_chain has the name {name!r} twice. Give each its own name.")
-        checks.transformation(f"{name!r} in named_chain", member)
-        members[name] = member
-
-    def init(params: Params) -> OptState:
-        return {name: member.init(params) for name, member in members.items()}
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        if not isinstance(state, dict) or state.keys() != members.keys():
-            raise staging.wrong_state("named_chain", f"a dict with keys {list(members)}", state)
-        steps = [(name, bind_member(m, updates, state[name])) for name, m in members.items()]
-        return Partial(_in_turn_by_name, collections.OrderedDict(steps))
-
-    return staging.composite(init, members.values(), bind, entry=next(iter(members.values()), None))
+        checks.transformation(f"{name!r} in named_chain", tx)
+        named[name] = tx
+    names, members = tuple(named), _members(named.values())
+    state = dict(zip(names, members, strict=True))
+    return wrapper(
+        _named_chain, state, kind="forwards", compiled=True, names=names, members=members
+    )
 
 
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     """Lets another library's transformation be called with extra arguments that it ignores."""
     checks.transformation("tx", tx)
-    return staging.composite(
-        tx.init, [tx], lambda updates, state, bind_member: bind_member(tx, updates, state)
-    )
+    return GradientTransformationExtraArgs(*member(tx))
 
 
-def _in_turn(
-    steps: list[staging.Step],
-    updates: Updates,
-    states: OptState,
-    params: Params,
-    extra: staging.Extra,
+def _members(given: Iterable[GradientTransformation]) -> tuple[GradientTransformation, ...]:
+    members, has_rounded = tuple(map(member, given)), False
+    for plan in (tx.update.plan for tx in members):
+        if has_rounded and plan.alters:
+            raise misplaced_rounding(f"In this chain, {plan.layout.owner}")
+        has_rounded |= plan.rounds
+    return members
+
+
+def _chain(
+    updates: Updates, states: OptState, params: Params, extra: Extra, *, members: Sequence[Step]
 ) -> tuple[Updates, OptState]:
     new_states = []
-    for step, state in zip(steps, states, strict=True):
-        updates, state = step(updates, state, params, extra)
+    for update, state in zip(members, states, strict=True):
+        updates, state = update(updates, state, params, **extra)
         new_states.append(state)
     return updates, type(states)(new_states)
 
 
-def _in_turn_by_name(
-    steps: dict[str, staging.Step],
+def _named_chain(
     updates: Updates,
     states: OptState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    names: Sequence[str],
+    members: Sequence[Step],
 ) -> tuple[Updates, OptState]:
-    updates, new = _in_turn(
-        list(steps.values()), updates, [states[n] for n in steps], params, extra
-    )
-    return updates, type(states)(zip(steps, new, strict=True))
+    updates, new = _chain(updates, [states[name] for name in names], params, extra, members=members)
+    return updates, type(states)(zip(names, new, strict=True))

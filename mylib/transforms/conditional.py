@@ -1,12 +1,11 @@
 """Running a transformation at some steps only."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
+import numpy as np
 from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes
@@ -17,9 +16,10 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import staging
+from mylib._engine import Extra, counter, shared, wrapper
+from mylib._engine.branching import either, no_updates
+from mylib._engine.execution import Step
 from mylib._engine.slots import advance_count
-from mylib.transforms._wrapping import either, no_updates, observing, without_float0
 
 
 class ConditionFn(Protocol):
@@ -58,7 +58,7 @@ def conditionally_transform(
     (1.0, 10.0)
     """
     return _conditionally(
-        ConditionallyTransformState, without_float0, inner, should_transform_fn, forward_extra_args
+        ConditionallyTransformState, False, inner, should_transform_fn, forward_extra_args
     )
 
 
@@ -69,55 +69,44 @@ def conditionally_mask(
 ) -> GradientTransformationExtraArgs:
     """As `conditionally_transform`, but emits zeros at the steps where `inner` does not run."""
     return _conditionally(
-        ConditionallyMaskState, no_updates, inner, should_transform_fn, forward_extra_args
+        ConditionallyMaskState, True, inner, should_transform_fn, forward_extra_args
     )
 
 
 def _conditionally(
     state_type: Any,
-    otherwise: Callable[[Updates], Updates],
+    masks: bool,
     inner: GradientTransformation,
     decide: ConditionFn,
     forward_extra_args: bool,
 ) -> GradientTransformationExtraArgs:
     checks.transformation("inner", inner)
     checks.function(should_transform_fn=decide)
-
-    def init(params: Params) -> OptState:
-        return state_type(step=jnp.zeros((), jnp.int32), inner_state=inner.init(params))
-
-    def bind(
-        updates: Updates,
-        state: OptState,
-        bind_member: staging.BindMember,
-        params: Params = None,
-        extra: staging.Extra | None = None,
-    ) -> staging.Step:
-        staging.require_state("A conditional transformation", state_type, state)
-        condition = decide(state.step, **extra or {})
-        checks.scalar("should_transform_fn", condition)
-        step = bind_member(inner, updates, state.inner_state)
-        return Partial(_conditional_step, condition, step, Partial(otherwise))
-
-    return (observing if forward_extra_args else staging.composite)(init, [inner], bind)
+    state = state_type(step=counter(), inner_state=inner)
+    settings = dict(inner=inner, decide=decide, masks=masks, sees_extra=bool(forward_extra_args))
+    return wrapper(_conditional, state, kind="forwards", **settings)
 
 
-def _conditional_step(
-    condition: jax.Array,
-    step: staging.Step,
-    otherwise: Callable[[Updates], Updates],
+def _conditional(
     updates: Updates,
     state: OptState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    inner: Step,
+    decide: ConditionFn,
+    masks: bool,
+    sees_extra: bool,
 ) -> tuple[Updates, OptState]:
+    condition: Any = decide(state.step - 1, **extra if sees_extra else {})
+    checks.scalar("should_transform_fn", condition)
     result, inner_state = either(
         condition,
         state.inner_state,
-        lambda: step(updates, state.inner_state, params, extra),
-        lambda: (otherwise(updates), state.inner_state),
+        lambda: inner(updates, state.inner_state, params, **extra),
+        lambda: (no_updates(updates) if masks else updates, state.inner_state),
     )
-    return result, state._replace(step=advance_count(state.step), inner_state=inner_state)
+    return result, state._replace(inner_state=inner_state)
 
 
 class ApplyIfFiniteState(NamedTuple):
@@ -139,39 +128,53 @@ def apply_if_finite(
     """
     checks.transformation("inner", inner)
     checks.non_negative(max_consecutive_errors=max_consecutive_errors)
-
-    def init(params: Params) -> OptState:
-        in_a_row, total = (jnp.zeros((), jnp.int32) for _ in range(2))
-        return ApplyIfFiniteState(in_a_row, jnp.ones((), bool), total, inner.init(params))
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("apply_if_finite", ApplyIfFiniteState, state)
-        step = bind_member(inner, updates, state.inner_state)
-        # As a float, any patience fits, however large.
-        return Partial(_step_if_finite, 1.0 * max_consecutive_errors, step)
-
-    return staging.composite(init, [inner], bind)
+    none: Any = shared(0, jnp.int32)
+    state = ApplyIfFiniteState(none, shared(True, bool), none, inner)  # type: ignore[arg-type]
+    patience = 1.0 * max_consecutive_errors  # As a float, it fits however large it is.
+    return wrapper(
+        _apply_if_finite, state, kind="forwards", compiled=True, inner=inner, patience=patience
+    )
 
 
-def _step_if_finite(
-    patience: float,
-    step: staging.Step,
+def _apply_if_finite(
     updates: Updates,
     state: ApplyIfFiniteState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    inner: Step,
+    patience: float,
 ) -> tuple[Updates, ApplyIfFiniteState]:
     leaves = [x for x in jax.tree.leaves(updates) if dtypes.is_inexact(x)]
     accept, is_finite, in_a_row, total = _inspect(
         leaves, state.notfinite_count, state.total_notfinite, patience
     )
-    result, inner_state = either(
-        accept,
-        state.inner_state,
-        lambda: step(updates, state.inner_state, params, extra),
-        lambda: (no_updates(updates), state.inner_state),
-    )
+    if not isinstance(accept, jax.core.Tracer):
+        idle = no_updates(updates), state.inner_state
+        result, inner_state = inner(updates, state.inner_state, params, **extra) if accept else idle
+    else:
+        grads = _unless_skipped(accept, updates)
+        result, inner_state = inner(grads, state.inner_state, params, **extra)
+        # A selection fuses into the step, where a branch would store the updates and the state.
+        result = jax.tree.map(lambda x: jnp.where(accept, x, np.zeros((), x.dtype)), result)
+        inner_state = jax.tree.map(
+            functools.partial(jnp.where, accept), inner_state, state.inner_state
+        )
     return result, type(state)(in_a_row, is_finite, total, inner_state)
+
+
+@jax.custom_jvp
+def _unless_skipped(accept: jax.Array, grads: Updates) -> Updates:
+    """`grads`. Under a derivative, which a discarded NaN would reach, skipped ones are zeros."""
+    return grads
+
+
+@_unless_skipped.defjvp
+def _unless_skipped_jvp(primals: tuple, tangents: tuple) -> tuple[Updates, Updates]:
+    def screened(x: jax.Array) -> jax.Array:
+        return jnp.where(primals[0], x, 0) if dtypes.is_inexact(x) else x
+
+    return jax.tree.map(screened, (primals[1], tangents[1]))
 
 
 @functools.partial(jax.jit, inline=True)

@@ -10,15 +10,15 @@ import numpy as np
 
 from mylib._core import checks, dtypes, meshes, paths
 from mylib._core.types import (
-    EmptyState,
     GradientTransformation,
     GradientTransformationExtraArgs,
     OptState,
     Params,
     Updates,
 )
-from mylib._engine import staging
-from mylib.transforms.scaling import identity
+from mylib._engine import Extra, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.wrappers import member
 
 
 def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
@@ -28,30 +28,39 @@ def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     such as taking its norm, it now does for the whole tree. A missing gradient counts as zero.
     """
     checks.transformation("inner", inner)
-    checked = identity()
+    create = member(inner).init
 
     def init(params: Params) -> OptState:
-        return inner.init(_join([x for x in jax.tree.leaves(params) if dtypes.is_inexact(x)]))
+        return create(_join([x for x in jax.tree.leaves(params) if dtypes.is_inexact(x)]))
 
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        try:
-            grads, structure = paths.flatten(checked.update(updates, EmptyState(), params)[0])
-        except ValueError as error:  # The inner state has not been looked at yet.
-            raise ValueError(
-                f"{error} flatten takes grads, state, params, in that order."
-            ) from None
-        leaves = grads if params is None else structure.flatten_up_to(params)
-        used = [i for i, leaf in enumerate(leaves) if dtypes.is_inexact(leaf)]
-        parts = [jnp.zeros_like(leaves[i]) if grads[i] is None else grads[i] for i in used]
-        flat_params = None if params is None else _join([leaves[i] for i in used])
-        flat, state = staging.call(inner, _join(parts), state, flat_params, extra_args)
-        for i, part in zip(used, _split(flat, parts), strict=True):
-            grads[i] = None if grads[i] is None else part
-        return structure.unflatten(grads), state
-
+    update = wrapper(_flatten, inner, inner=inner).update
     return GradientTransformationExtraArgs(init, update)
+
+
+def _flatten(
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, inner: Step
+) -> tuple[Updates, OptState]:
+    grads, structure = paths.flatten(updates)
+    leaves = grads if params is None else structure.flatten_up_to(params)
+    used = [i for i, leaf in enumerate(leaves) if dtypes.is_inexact(leaf)]
+
+    def joined(tree: Updates) -> jax.Array:
+        own = structure.flatten_up_to(tree)
+        return _join([jnp.zeros_like(leaves[i]) if own[i] is None else own[i] for i in used])
+
+    def split(flat: jax.Array, others: list[Any]) -> Updates:
+        parts = dict(zip(used, _split(flat, [leaves[i] for i in used]), strict=True))
+        return structure.unflatten(
+            x if x is None else parts.get(i, x) for i, x in enumerate(others)
+        )
+
+    # A line search's gradient and objective, if they are for the tree, must be for the vector.
+    if structure == paths.flatten(extra.get("grad"))[1] and callable(extra.get("value_fn")):
+        objective = extra["value_fn"]
+        of_vector = functools.wraps(objective)(lambda x, **kw: objective(split(x, leaves), **kw))
+        extra = extra | dict(grad=joined(extra["grad"]), value_fn=of_vector)
+    flat, state = inner(joined(updates), state, None if params is None else joined(params), **extra)
+    return split(flat, grads), state
 
 
 def _common_dtype(leaves: list[jax.Array]) -> np.dtype:
@@ -75,7 +84,6 @@ def _join(leaves: list[jax.Array]) -> jax.Array:
 
 @functools.partial(jax.jit, inline=True)
 def _split(flat: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
-    was_widened = flat.dtype != _common_dtype(parts)  # By the inner transformation, on purpose.
     mesh = meshes.mesh_of(parts)
     if mesh.auto_axes:  # Or a replicated leaf would inherit the vector's split.
         flat = jax.lax.with_sharding_constraint(flat, jax.NamedSharding(mesh, jax.P()))
@@ -84,6 +92,6 @@ def _split(flat: jax.Array, parts: list[jax.Array]) -> list[jax.Array]:
     for part, end in zip(parts, ends, strict=True):
         piece = flat[end - part.size : end].reshape(part.shape)
         piece = piece if jnp.iscomplexobj(part) else piece.real
-        piece = _resharded(piece if was_widened else dtypes.cast(piece, part.dtype), part)
+        piece = _resharded(piece, part)
         pieces.append(meshes.placed_like(piece, part))
     return pieces

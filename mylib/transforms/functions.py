@@ -1,13 +1,12 @@
 """Transformations from plain functions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, OptState, Params, Updates
-from mylib._engine import staging
+from mylib._engine import Extra, wrapper
 
 
 def init_empty_state(params: Params) -> EmptyState:
@@ -16,16 +15,15 @@ def init_empty_state(params: Params) -> EmptyState:
 
 
 def stateless(f: Callable[[Updates, Params], Updates]) -> GradientTransformationExtraArgs:
-    """A transformation that returns `f(updates, params)`. Both reach `f` as they were given."""
+    """A transformation that returns `f(updates, params)`. The updates are float32 or better."""
     checks.function(f=f)
+    return wrapper(_stateless, kind="reshapes", f=f)
 
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        staging.require_state("stateless", EmptyState, state)
-        return f(updates, params), EmptyState()
 
-    return GradientTransformationExtraArgs(init_empty_state, update)
+def _stateless(
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, f: Callable[..., Updates]
+) -> tuple[Updates, OptState]:
+    return f(updates, params), state
 
 
 def stateless_with_tree_map(

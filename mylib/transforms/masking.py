@@ -1,10 +1,11 @@
 """Giving different parameters different treatment."""
 
-from collections.abc import Hashable, Mapping
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.tree_util import Partial
 
 from mylib._core import checks
 from mylib._core.types import (
@@ -15,8 +16,14 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import labels, staging
+from mylib._engine import Extra, labels, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.layout import MIGRATE
+from mylib._engine.wrappers import member
 from mylib.transforms.scaling import set_to_zero
+
+# Extra arguments that are functions of all the parameters, as line searches take.
+_OBJECTIVES = ("value_fn", "obj_fn", "residual_fn", "grad_fn")
 
 
 class MaskedState(NamedTuple):
@@ -36,13 +43,14 @@ def masked(
 ) -> GradientTransformationExtraArgs:
     """Applies `inner` where the mask is true, and keeps state only there.
 
-    Elsewhere the updates pass through unchanged. To stop them, use `freeze`.
+    Elsewhere the updates pass through unchanged. To stop them, use `freeze`. An objective such as
+    `value_fn` reaches `inner` as a function of its own part, with the other parameters held still.
 
     Args:
       inner: The transformation to restrict.
       mask: Booleans in the structure of the parameters or of their outer levels, or a function that
-        returns them. `init` calls the function on the parameters and `update` on the updates, so it
-        should look at paths and shapes, not at values.
+        returns them. `update` calls the function again, on the updates if it has no parameters,
+        so it should look at paths and shapes, not at values.
       mask_compatible_extra_args: Whether to mask extra arguments that are shaped like the updates.
 
     >>> tx = mylib.masked(mylib.scale(10.0), {"w": True, "b": False})
@@ -51,18 +59,9 @@ def masked(
     {'b': Array([1.], dtype=float32), 'w': Array([10.], dtype=float32)}
     """
     checks.transformation("inner", inner)
-
-    def init(params: Params) -> OptState:
-        grouping = labels.group("mask", mask, params, (True, False))
-        return MaskedState(inner.init(grouping.select(params, True)))
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("masked", MaskedState, state)
-        grouping = labels.group("mask", mask, updates, (True, False))
-        step = bind_member(inner, grouping.select(updates, True), state.inner_state)
-        return Partial(_masked_step, grouping, step, _MaskExtra(mask_compatible_extra_args))
-
-    return staging.composite(init, [inner], bind)
+    cut, members = _cut("mask", mask, {True: True}, mask_compatible_extra_args), [member(inner)]
+    state = MaskedState(lambda params: _init_parts(cut, members, params)[True].inner_state)
+    return wrapper(_masked, state, kind="forwards", compiled=True, cut=cut, members=members)
 
 
 def partition(
@@ -89,31 +88,11 @@ def partition(
         raise ValueError(
             f"transforms must be a dict from label to transformation, but it is {transforms!r}."
         )
-    members = dict(transforms)
-    for label, member in members.items():
-        checks.transformation(f"transforms[{label!r}]", member)
-
-    def init(params: Params) -> OptState:
-        grouping = labels.group("param_labels", param_labels, params, tuple(members))
-        return PartitionState(
-            {key: MaskedState(m.init(grouping.select(params, key))) for key, m in members.items()}
-        )
-
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("partition", PartitionState, state)
-        if state.inner_states.keys() != members.keys():
-            raise ValueError(
-                f"partition: the state has the labels {list(state.inner_states)}, but transforms "
-                f"has {list(members)}. Use the state from this optimizer's init."
-            )
-        grouping = labels.group("param_labels", param_labels, updates, tuple(members))
-        steps = {
-            key: bind_member(m, grouping.select(updates, key), state.inner_states[key].inner_state)
-            for key, m in members.items()
-        }
-        return Partial(_partition_step, grouping, steps, _MaskExtra(mask_compatible_extra_args))
-
-    return staging.composite(init, members.values(), bind)
+    for label, tx in transforms.items():
+        checks.transformation(f"transforms[{label!r}]", tx)
+    parts = {label: label for label in transforms}
+    cut = _cut("param_labels", param_labels, parts, mask_compatible_extra_args, tuple(parts))
+    return _partitioned(cut, *transforms.values())
 
 
 def freeze(mask: MaskOrFn) -> GradientTransformationExtraArgs:
@@ -129,57 +108,107 @@ def selective_transform(
     optimizer: GradientTransformation, *, freeze_mask: MaskOrFn
 ) -> GradientTransformationExtraArgs:
     """Freezes the parameters where the mask is true, and runs `optimizer` on the others."""
-
-    def label(tree: Params) -> Params:
-        grouping = labels.group("freeze_mask", freeze_mask, tree, (True, False))
-        return grouping.structure.unflatten("freeze" if x else "train" for x in grouping.labels)
-
-    return partition({"train": optimizer, "freeze": set_to_zero()}, label)
+    checks.transformation("optimizer", optimizer)
+    cut = _cut("freeze_mask", freeze_mask, {"train": False, "freeze": True}, False)
+    return _partitioned(cut, optimizer, set_to_zero())
 
 
-@jax.tree_util.register_static
-class _MaskExtra(int):
-    """A flag that stays a Python value under `jit`."""
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["marks"],
+    meta_fields=["argument", "allowed", "parts", "masks_extra"],
+)
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    """How the tree is shared among members."""
+
+    argument: str  # The name under which the user passed `marks`.
+    marks: MaskOrFn
+    allowed: tuple[Hashable, ...]
+    parts: tuple[tuple[Hashable, Hashable], ...]  # Each member's key in the state, and its label.
+    masks_extra: bool
+
+    def of(self, tree: Params) -> labels.Grouping:
+        return labels.group(self.argument, self.marks, tree, self.allowed)
 
 
-def _partition_step(
-    grouping: labels.Grouping,
-    steps: Mapping[Hashable, staging.Step],
-    mask_extra: _MaskExtra,
+def _cut(
+    argument: str,
+    marks: MaskOrFn,
+    parts: dict[Hashable, Hashable],
+    masks_extra: bool,
+    allowed: tuple[Hashable, ...] = (True, False),
+) -> _Cut:
+    known = labels.constant(argument, marks)
+    return _Cut(argument, known, allowed, tuple(parts.items()), bool(masks_extra))
+
+
+def _partitioned(cut: _Cut, *given: GradientTransformation) -> GradientTransformationExtraArgs:
+    members = list(map(member, given))
+    state = PartitionState(lambda params: _init_parts(cut, members, params))  # type: ignore[arg-type]
+    return wrapper(_partition, state, kind="forwards", compiled=True, cut=cut, members=members)
+
+
+def _init_parts(
+    cut: _Cut, members: list[GradientTransformation], params: Params
+) -> dict[Hashable, MaskedState]:
+    grouping = cut.of(params)
+    with labels.splitting(params):
+        return {
+            key: MaskedState(tx.init(grouping.select(params, label)))
+            for (key, label), tx in zip(cut.parts, members, strict=True)
+        }
+
+
+def _partition(
     updates: Updates,
     state: PartitionState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    cut: _Cut,
+    members: list[Step],
 ) -> tuple[Updates, PartitionState]:
-    structure: Any = jax.tree.structure(updates) if mask_extra else None
-    like_updates = [
-        name
-        for name, value in extra.items()
-        if mask_extra and structure == jax.tree.structure(value)
-    ]
-    selections, states = {}, {}
-    for label, step in steps.items():
-        own = state.inner_states[label]
-        selections[label], inner_state = step(
-            grouping.select(updates, label),
-            own.inner_state,
-            grouping.select(params, label),
-            extra | {name: grouping.select(extra[name], label) for name in like_updates},
+    if state.inner_states.keys() != dict(cut.parts).keys():
+        raise ValueError(
+            f"partition: the state has the labels {list(state.inner_states)}, but transforms has "
+            f"{list(dict(cut.parts))}. Use the state from this optimizer's init. {MIGRATE}"
         )
-        states[label] = own._replace(inner_state=inner_state)
-    return grouping.merge(updates, selections), state._replace(inner_states=states)
+    model = labels.as_init_saw(updates, params)
+    grouping = cut.of(model)
+    structure: Any = jax.tree.structure(updates)
+    trees = [n for n, x in extra.items() if cut.masks_extra and structure == jax.tree.structure(x)]
+    functions = [n for n in _OBJECTIVES if callable(extra.get(n)) and params is not None]
+    results, states = {}, {}
+    for (key, label), update in zip(cut.parts, members, strict=True):
+        own = {name: grouping.select(extra[name], label) for name in trees}
+        own |= {name: _of_part(name, extra[name], grouping, label, params) for name in functions}
+        with labels.splitting(model):
+            results[label], inner_state = update(
+                grouping.select(updates, label),
+                state.inner_states[key].inner_state,
+                grouping.select(params, label),
+                **extra | own,
+            )
+        states[key] = state.inner_states[key]._replace(inner_state=inner_state)
+    return grouping.merge(updates, results), state._replace(inner_states=states)
 
 
-def _masked_step(
-    grouping: labels.Grouping,
-    step: staging.Step,
-    mask_extra: _MaskExtra,
-    updates: Updates,
-    state: MaskedState,
-    params: Params,
-    extra: staging.Extra,
+def _masked(
+    updates: Updates, state: MaskedState, params: Params, extra: Extra, **settings: Any
 ) -> tuple[Updates, MaskedState]:
-    updates, new = _partition_step(
-        grouping, {True: step}, mask_extra, updates, PartitionState({True: state}), params, extra
-    )
+    updates, new = _partition(updates, PartitionState({True: state}), params, extra, **settings)
     return updates, new.inner_states[True]
+
+
+def _of_part(
+    name: str, objective: Callable, grouping: labels.Grouping, label: Hashable, params: Params
+) -> Callable:
+    """`objective` as a function of the parameters that have `label`."""
+
+    @functools.wraps(objective)
+    def of_part(part: Params, *args: Any, **kwargs: Any) -> Any:
+        result = objective(grouping.merge(params, {label: part}), *args, **kwargs)
+        return grouping.select(result, label) if name == "grad_fn" else result
+
+    return of_part

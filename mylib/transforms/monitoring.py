@@ -18,11 +18,12 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import staging
-from mylib.transforms._wrapping import in_dtypes_of, without_float0
+from mylib._engine import Extra, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.precision import widened
+from mylib._engine.wrappers import call, in_dtypes_of, member
 from mylib.transforms.accumulation import ema
 from mylib.transforms.functions import stateless
-from mylib.transforms.scaling import identity
 from mylib.tree import zeros_like
 
 
@@ -46,13 +47,11 @@ def snapshot(
     """
     checks.function(measure=measure)
 
-    def init(params: Params) -> OptState:
-        return SnapshotState({measure_name: _own(measure(_widened(params)))})
+    def record(updates: Updates, *_: Any) -> SnapshotState:
+        return SnapshotState({measure_name: _own(measure(updates))})
 
-    def record(updates: Updates, state: OptState, params: Params, extra: staging.Extra) -> OptState:
-        return in_dtypes_of(state, SnapshotState({measure_name: _own(measure(updates))}))
-
-    return _recorder("snapshot", SnapshotState, init, record)
+    state = SnapshotState(lambda params: record(widened(params)).measurement)  # type: ignore[arg-type]
+    return wrapper(_recorded, state, name="snapshot", kind="forwards", record=record)
 
 
 class MonitorState(NamedTuple):
@@ -75,28 +74,27 @@ def monitor(
         raise ValueError(f"measures must be a dict from name to measure, but it is {measures!r}.")
     members = {name: _as_transformation(name, measure) for name, measure in measures.items()}
 
-    def measure(updates: Updates, states: Any, params: Params, extra: staging.Extra) -> OptState:
+    def record(updates: Updates, state: MonitorState, params: Params, extra: Extra) -> MonitorState:
         results = {
-            name: staging.call(member, updates, state, params, extra)
-            for (name, member), state in zip(members.items(), states, strict=True)
+            name: call(tx, updates, own, params, extra)
+            for (name, tx), own in zip(members.items(), state.measure_states, strict=True)
         }
         values = {name: _own(value) for name, (value, _) in results.items()}
-        return MonitorState(values, tuple(state for _, state in results.values()))
+        return MonitorState(values, tuple(own for _, own in results.values()))
 
-    def init(params: Params) -> OptState:
-        wide = _widened(params)
-        states = tuple(member.init(wide) for member in members.values())
+    def first_states(params: Params) -> tuple[OptState, ...]:
+        return tuple(tx.init(widened(params)) for tx in members.values())
+
+    def first_values(params: Params) -> dict[str, Tree]:
+        # A trial gives the state its final structure from the start, as `scan` requires.
         try:
-            # A trial gives the state its final structure from the start, as `scan` requires.
-            values = zeros_like(measure(wide, states, params, {}).measurements)
+            trial = record(widened(params), MonitorState({}, first_states(params)), params, {})
         except (TypeError, ValueError, KeyError):  # A measure may need extra arguments.
-            values = {}
-        return MonitorState(values, states)
+            return {}
+        return zeros_like(trial.measurements)
 
-    def record(updates: Updates, state: OptState, params: Params, extra: staging.Extra) -> OptState:
-        return in_dtypes_of(state, measure(updates, state.measure_states, params, extra))
-
-    return _recorder("monitor", MonitorState, init, record)
+    state = MonitorState(first_values, first_states)  # type: ignore[arg-type]
+    return wrapper(_recorded, state, name="monitor", kind="forwards", record=record)
 
 
 def measure_with_ema(
@@ -113,42 +111,28 @@ def measure_with_ema(
         # A count is averaged too, where `ema` would leave an integer alone.
         return jax.tree.map(lambda x: dtypes.widen(jnp.asarray(x)), measure(tree))
 
-    def init(params: Params) -> OptState:
-        return EmptyState(), average.init(as_floats(params))
+    state = EmptyState(), lambda params: average.init(as_floats(params))
+    return wrapper(_measure_with_ema, state, kind="reshapes", measure=as_floats, average=average)
 
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        value, new_state = average.update(as_floats(updates), state[1])
-        return value, (EmptyState(), new_state)
 
-    return GradientTransformationExtraArgs(init, update)
+def _measure_with_ema(
+    updates: Updates, state: OptState, *_: Any, measure: Callable[[Updates], Tree], average: Step
+) -> tuple[Tree, OptState]:
+    value, new = average(measure(updates), state[1])
+    return value, (state[0], new)
 
 
 def _as_transformation(name: str, measure: Any) -> GradientTransformation:
     if callable(measure):
         return stateless(lambda updates, params: measure(updates))
     checks.transformation(f"measures[{name!r}], unless it is a function,", measure)
-    return measure
+    return member(measure)
 
 
-def _recorder(
-    owner: str, state_type: Any, init: Callable[..., OptState], record: Callable[..., OptState]
-) -> GradientTransformationExtraArgs:
-    checked = identity()
-
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        staging.require_state(owner, state_type, state)
-        passed = checked.update(updates, EmptyState(), params)[0]
-        return passed, record(_widened(without_float0(updates)), state, params, extra_args)
-
-    return GradientTransformationExtraArgs(init, update)
-
-
-def _widened(tree: Tree) -> Tree:
-    return jax.tree.map(lambda x: dtypes.widen(jnp.asarray(x)) if dtypes.is_inexact(x) else x, tree)
+def _recorded(
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, record: Callable[..., Any]
+) -> tuple[Updates, OptState]:
+    return updates, in_dtypes_of(state, record(widened(updates), state, params, extra))
 
 
 def _own(tree: Tree) -> Tree:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from mylib._core import checks, dtypes
@@ -19,9 +18,12 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import leafwise, staging, zeros
+from mylib._engine import Extra, leafwise, shared, wrapper, zeros
+from mylib._engine.branching import either, no_updates
+from mylib._engine.execution import Step
+from mylib._engine.precision import widened
 from mylib._engine.slots import advance_count
-from mylib.transforms._wrapping import either, in_dtypes_of, no_updates, observing
+from mylib._engine.wrappers import in_dtypes_of
 from mylib.tree import norm, zeros_like
 
 
@@ -123,10 +125,30 @@ class MultiSteps:
         checks.float_dtype(accumulator_dtype=accumulator_dtype)
         is_default = accumulator_dtype is None or jnp.dtype(accumulator_dtype) == jnp.float32
         slots = dict(acc_grads=zeros(None if is_default else accumulator_dtype))
-        self._opt, self._k, self._should_skip = opt, every_k_schedule, should_skip_update_fn
-        self._window = leafwise(_multi_steps, _Window, slots, mean=bool(use_grad_mean))
-        combine: Any = staging.composite if should_skip_update_fn is None else observing
-        self._tx = combine(self.init, [self._window, opt], self._bind, entry=self._window)
+        window = leafwise(_multi_steps, _Window, slots, mean=bool(use_grad_mean))
+
+        def first_report(params: Params) -> Tree:
+            if should_skip_update_fn is None:
+                return ()
+            grads, step = slots["acc_grads"].create(params), jnp.zeros((), jnp.int32)
+            return zeros_like(should_skip_update_fn(grads, step, params)[1])
+
+        def first_sum(params: Params) -> Updates:
+            return window.init(params).acc_grads
+
+        zero = shared(0, jnp.int32)
+        self._opt = opt
+        self._tx = wrapper(
+            _step,
+            MultiStepsState(zero, zero, opt, first_sum, first_report),  # type: ignore[arg-type]
+            name="MultiSteps",
+            kind="forwards",
+            compiled=True,
+            add=window,
+            inner=opt,
+            k=every_k_schedule,
+            should_skip=should_skip_update_fn,
+        )
 
     @property
     def inner_opt(self) -> GradientTransformation:
@@ -135,12 +157,7 @@ class MultiSteps:
 
     def init(self, params: Params) -> MultiStepsState:
         """The state at the start of the first window."""
-        mini_step, acc_grads = self._window.init(params)
-        gradient_step, skip_state = jnp.zeros((), jnp.int32), ()
-        if self._should_skip is not None:
-            skip_state = zeros_like(self._should_skip(acc_grads, gradient_step, params)[1])
-        inner_state = self._opt.init(params)
-        return MultiStepsState(mini_step, gradient_step, inner_state, acc_grads, skip_state)
+        return self._tx.init(params)
 
     def update(
         self, updates: Updates, state: MultiStepsState, params: Params = None, **extra_args: Any
@@ -160,52 +177,38 @@ class MultiSteps:
             return self._tx
         return GradientTransformationExtraArgs(self.init, self.update)
 
-    def _bind(
-        self,
-        updates: Updates,
-        state: MultiStepsState,
-        bind_member: staging.BindMember,
-        params: Params = None,
-        extra: staging.Extra | None = None,
-    ) -> staging.Step:
-        staging.require_state("MultiSteps", MultiStepsState, state)
-        k = self._k(state.gradient_step) if callable(self._k) else self._k
-        checks.scalar("every_k_schedule", k)
-        verdict = None
-        if self._should_skip is not None:
-            verdict = self._should_skip(updates, state.gradient_step, params)
-            checks.scalar("should_skip_update_fn", verdict[0])
-        add = bind_member(self._window, updates, _Window(state.mini_step, state.acc_grads))
-        step = bind_member(self._opt, updates, state.inner_opt_state)
-        return Partial(_step, k, verdict, add, step)
-
 
 def _step(
-    k: jax.Array,
-    verdict: tuple[jax.Array, Tree] | None,
-    add: staging.Step,
-    step: staging.Step,
     updates: Updates,
     state: MultiStepsState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    add: Step,
+    inner: Step,
+    k: Any,
+    should_skip: ShouldSkipUpdateFunction | None,
 ) -> tuple[Updates, MultiStepsState]:
+    k = k(state.gradient_step) if callable(k) else k
+    checks.scalar("every_k_schedule", k)
+    verdict = should_skip and should_skip(widened(updates), state.gradient_step, params)
     window = _Window(state.mini_step, state.acc_grads)
     is_last = state.mini_step >= k - 1
     if verdict is not None:
+        checks.scalar("should_skip_update_fn", verdict[0])
         is_last = jnp.logical_and(is_last, jnp.logical_not(verdict[0]))
         state = state._replace(skip_state=in_dtypes_of(state.skip_state, verdict[1]))
 
     def finish() -> tuple[Updates, MultiStepsState]:
-        total = add(updates, window, params, {})[0]
-        result, inner_state = step(total, state.inner_opt_state, params, extra)
+        total = add(updates, window, params)[0]
+        result, inner_state = inner(total, state.inner_opt_state, params, **extra)
         # Fresh zeros, where a product with 0 would not, keep a NaN inside its own window.
         mini_step, acc_grads = zeros_like(window)
         done = advance_count(state.gradient_step)
         return result, type(state)(mini_step, done, inner_state, acc_grads, state.skip_state)
 
     def go_on() -> tuple[Updates, MultiStepsState]:
-        total, new = add(updates, window, params, {})
+        total, new = add(updates, window, params)
         if verdict is not None:
             new = jax.tree.map(functools.partial(jnp.where, verdict[0]), window, new)
         return no_updates(total), state._replace(mini_step=new.count, acc_grads=new.acc_grads)

@@ -1,9 +1,8 @@
 """Multiplying updates by a number."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from mylib._core import checks
 from mylib._core.types import (
@@ -12,8 +11,11 @@ from mylib._core.types import (
     Scalar,
     ScalarOrSchedule,
     Schedule,
+    Updates,
 )
-from mylib._engine import each, leafwise, treewise
+from mylib._engine import each, treewise, wrapper
+from mylib._engine.branching import no_updates
+from mylib._engine.rules import reported
 
 
 class ScaleByScheduleState(NamedTuple):
@@ -22,24 +24,22 @@ class ScaleByScheduleState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
 
 
-def _identity(
-    grads: list[jax.Array], state: EmptyState, params: list[None]
-) -> tuple[list[jax.Array], dict]:
-    return grads, {}
+def _identity(grads: Updates, state: EmptyState, *_: Any) -> tuple[Updates, EmptyState]:
+    return grads, state
 
 
 def identity() -> GradientTransformationExtraArgs:
     """Passes the updates on as they are."""
-    return treewise(_identity)
+    return wrapper(_identity, kind="forwards", compiled=True)
 
 
-def _set_to_zero(grad: jax.Array, state: EmptyState, param: None) -> tuple[jax.Array, dict]:
-    return jnp.zeros_like(grad), {}
+def _set_to_zero(grads: Updates, state: EmptyState, *_: Any) -> tuple[Updates, EmptyState]:
+    return no_updates(grads), state
 
 
 def set_to_zero() -> GradientTransformationExtraArgs:
     """Replaces every update by zero, even one that is NaN."""
-    return leafwise(_set_to_zero)
+    return reported("set_to_zero", wrapper(_set_to_zero, kind="forwards", compiled=True))
 
 
 def _times(x: jax.Array, *, factor: jax.Array) -> jax.Array:

@@ -17,8 +17,11 @@ from mylib._core.types import (
     Scalar,
     Updates,
 )
-from mylib._engine import staging
-from mylib.transforms._wrapping import either, no_updates
+from mylib._engine import Extra, shared, wrapper
+from mylib._engine.branching import either, no_updates
+from mylib._engine.execution import Step
+from mylib._engine.precision import has_slow_weights
+from mylib._engine.wrappers import member
 from mylib.transforms.applying import apply_updates
 
 
@@ -68,47 +71,54 @@ def lookahead(
     checks.transformation("fast_optimizer", fast_optimizer)
     checks.positive_integer(sync_period=sync_period)
     checks.finite(slow_step_size=slow_step_size)
+    create = member(fast_optimizer).init
 
-    def init(params: Params) -> OptState:
-        fast = params.fast if _is_pair(params) else params
-        return LookaheadState(fast_optimizer.init(fast), jnp.zeros((), jnp.int32))
+    def start(params: Params) -> OptState:
+        return create(params.fast if has_slow_weights(params) else params)
 
-    def update(
-        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
-    ) -> tuple[Updates, OptState]:
-        staging.require_state("lookahead", LookaheadState, state)
-        if not _is_pair(params):
-            raise ValueError(
-                f"lookahead needs both sets of weights, but params is a {type(params).__name__}. "
-                "Train LookaheadParams.init_synced(params)."
-            )
-        steps, fast_state = staging.call(
-            fast_optimizer, updates, state.fast_state, params.fast, extra_args
+    return wrapper(
+        _lookahead,
+        LookaheadState(start, shared(0, jnp.int32)),  # type: ignore[arg-type]
+        kind="reshapes",
+        inner=fast_optimizer,
+        restart=start if reset_state else None,
+        period=sync_period,
+        step_size=slow_step_size,
+    )
+
+
+def _lookahead(
+    updates: Updates,
+    state: LookaheadState,
+    params: Params,
+    extra: Extra,
+    *,
+    inner: Step,
+    restart: Callable[[Params], OptState] | None,
+    period: int,
+    step_size: Scalar,
+) -> tuple[Updates, LookaheadState]:
+    if not has_slow_weights(params):
+        raise ValueError(
+            f"lookahead needs both sets of weights, but params is a {type(params).__name__}. "
+            "Train LookaheadParams.init_synced(params)."
         )
-        leaves, structure = paths.flatten(steps)
-        fasts, slows = (paths.align(structure, p, names=("updates", "params")) for p in params)
-        moving = {
-            i: leaf
-            for i, leaf in enumerate(zip(leaves, fasts, slows, strict=True))
-            if all(map(dtypes.is_inexact, leaf))
-        }
-        pairs, meets, count = _meet(moving, state.steps_since_sync, sync_period, slow_step_size)
-        idle = [(x, no_updates(x)) if i not in pairs else pairs[i] for i, x in enumerate(leaves)]
-        result = params._make(structure.unflatten(pair[j] for pair in idle) for j in range(2))
-        if reset_state:
-            _, fast_state = either(
-                meets,
-                fast_state,
-                lambda: (None, fast_optimizer.init(apply_updates(params.fast, result.fast))),
-                lambda: (None, fast_state),
-            )
-        return result, LookaheadState(fast_state, count)
-
-    return GradientTransformationExtraArgs(init, update)
-
-
-def _is_pair(params: Params) -> bool:
-    return getattr(params, "_fields", None) == LookaheadParams._fields
+    steps, fast_state = inner(updates, state.fast_state, params.fast, **extra)
+    leaves, structure = paths.flatten(steps)
+    fasts, slows = (paths.align(structure, p, names=("updates", "params")) for p in params)
+    columns = enumerate(zip(leaves, fasts, slows, strict=True))
+    moving = {i: leaf for i, leaf in columns if all(map(dtypes.is_inexact, leaf))}
+    pairs, meets, count = _meet(moving, state.steps_since_sync, period, step_size)
+    changes = [pairs.get(i) or (x, no_updates(x)) for i, x in enumerate(leaves)]
+    result = params._make(structure.unflatten(pair[j] for pair in changes) for j in range(2))
+    if restart:
+        _, fast_state = either(
+            meets,
+            fast_state,
+            lambda: (None, restart(apply_updates(params.fast, result.fast))),
+            lambda: (None, fast_state),
+        )
+    return result, LookaheadState(fast_state, count)
 
 
 @functools.partial(jax.jit, inline=True)
@@ -122,9 +132,7 @@ def _meet(
         dtype = dtypes.wide(*(x.dtype for x in arrays))
         step, fast, slow = (dtypes.cast(x, dtype) for x in arrays)
         pull = jnp.asarray(step_size, dtype) * ((fast - slow) + step)
-        to_fast, to_slow = jnp.where(meets, (slow - fast) + pull, step), jnp.where(meets, pull, 0)
-        result = dtypes.promoted(arrays[0].dtype, arrays[2].dtype)
-        return dtypes.cast(to_fast, arrays[0].dtype), dtypes.cast(to_slow, result)
+        return jnp.where(meets, (slow - fast) + pull, step), jnp.where(meets, pull, 0)
 
     return {i: changes(*leaf) for i, leaf in leaves.items()}, meets, jnp.where(meets, 0, count + 1)
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.moments import abs_square
@@ -12,13 +11,11 @@ from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     MaskOrFn,
-    OptState,
     Params,
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import census, each, hyperparameters, staging
-from mylib._engine.slots import advance_count
+from mylib._engine import Extra, census, counter, each, hyperparameters, wrapper
 from mylib._engine.views import View
 from mylib.linalg._matrices import largest_scale
 from mylib.routing.deciding import views_of
@@ -49,18 +46,15 @@ def hyperball(
     checks.transformation("tx", tx)
     checks.finite_or_schedule(learning_rate=learning_rate)
 
-    def init(params: Params) -> OptState:
+    def first_radii(params: Params) -> dict[str, jax.Array]:
         views = views_of(params, routing)
         index, leaves, _ = paths.flatten_by_name(params)
         radii = {view.name: _radius(leaves[index[view.name]], view) for view in views}
         census.report("hyperball", {}, views)
-        return HyperballState(jnp.zeros((), jnp.int32), radii)
+        return radii
 
-    def bind(updates: Updates, state: OptState) -> staging.Step:
-        staging.require_state("hyperball", HyperballState, state)
-        return Partial(_step, hyperparameters.evaluate({"rate": learning_rate}, state.count))
-
-    return chain(tx, GradientTransformationExtraArgs(init, staging.StagedUpdate(bind)))
+    state = HyperballState(counter(), first_radii)  # type: ignore[arg-type]
+    return chain(tx, wrapper(_hyperball, state, compiled=True, schedules=dict(rate=learning_rate)))
 
 
 def _radius(param: jax.Array, view: View) -> jax.Array:
@@ -85,12 +79,8 @@ def _along_sphere(
     return jnp.where(radius == 0, update, radius * _polar(moved, axes)[1] - param)
 
 
-def _step(
-    numbers: dict[str, Any],
-    updates: Updates,
-    state: HyperballState,
-    params: Params,
-    extra: staging.Extra,
+def _hyperball(
+    updates: Updates, state: HyperballState, params: Params, extra: Extra, **numbers: Any
 ) -> tuple[Updates, HyperballState]:
     index, leaves, structure = paths.flatten_by_name(updates)
     radii = {index[name]: radius for name, radius in state.radii.items() if name in index}
@@ -104,4 +94,4 @@ def _step(
         moved = each(_along_sphere, *columns, **hyperparameters.at_step(numbers, None))
         for i, update in zip(radii, moved, strict=True):
             leaves[i] = update
-    return structure.unflatten(leaves), state._replace(count=advance_count(state.count))
+    return structure.unflatten(leaves), state

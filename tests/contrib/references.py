@@ -137,13 +137,12 @@ def momo_adam(x, oracle, lr, weight_decay, lower_bound, b1=0.9, b2=0.999):
 
 def schedule_free_sgd(y, oracle, lr, warmup_steps, b1=0.9):
     x, z, weights = y, y, 0
-    oracle(y)  # A warm-up from 0 spends one step standing still.
     for t in steps():
-        yield y
         rate = lr * min(1, t / warmup_steps)
         z, weights = z - rate * oracle(y)[1], weights + rate**2
         x = x + rate**2 / weights * (z - x)
         y = b1 * x + (1 - b1) * z
+        yield y
 
 
 def sophia(x, oracle, lr, gamma, update_interval, b1=0.965, b2=0.99):

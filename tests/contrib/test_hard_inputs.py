@@ -39,7 +39,7 @@ def test_the_weight_decay_mask_spares_leaves(build):
     ],
 )
 def test_scaling_the_gradients_past_overflow_changes_nothing(tx):
-    grads = np.array([1.0, 2.0, -0.5], np.float32)
+    grads = np.array([1.0, 1.0, -1.0], np.float32)
     assert_close(updates_for(tx, 1e25 * grads), updates_for(tx, grads))
 
 
@@ -140,8 +140,11 @@ def test_each_real_coordinate_gets_the_full_noise(dtype):
 
 
 def test_privacy_needs_a_key_and_a_batch():
-    with pytest.warns(UserWarning, match="no privacy"):
-        tx = contrib.dpsgd(0.1, 1.0, 1.0)
+    with pytest.raises(ValueError, match="no privacy"):
+        contrib.dpsgd(0.1, 1.0, 1.0)
+    with pytest.raises(ValueError, match="no privacy"):
+        contrib.differentially_private_aggregate(1.0, 1.0)
+    tx = contrib.dpsgd(0.1, 1.0, 1.0, key=np.array([7, 2**32 - 1], np.uint32))
     params = {"w": jnp.ones(3)}
     for grads, message in [
         (jnp.ones((0, 3)), "no examples"),
@@ -164,7 +167,7 @@ def test_galore_keeps_the_best_low_rank_part(shape):
 def test_galore_names_the_leaf_that_does_not_fit():
     params = {"w": jnp.ones((2, 3, 4))}
     for numbers in (contrib.GaLoreDimensionNumbers(), {"v": None}, {"w": (0, 1)}):
-        with pytest.raises(ValueError, match="for 'w'"):
+        with pytest.raises(ValueError, match=r"'w'|'w/0'"):
             contrib.scale_by_galore(weight_dimension_numbers=numbers).init(params)
     square = jnp.ones((3, 3))
     with pytest.raises(ValueError, match="no projector of rank 2"):

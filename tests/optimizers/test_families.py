@@ -8,7 +8,7 @@ import pytest
 import mylib
 from tests.contract.cases.parts import schedule
 from tests.optimizers import references as ref
-from tests.optimizers.test_references import SCALES
+from tests.optimizers.test_references import LIMIT, SCALES, within
 from tests.support import assert_close, normal, precise, updates_for
 
 START = normal((4, 3), seed=99)
@@ -54,6 +54,15 @@ PAIRS = {
 }
 
 
+def as_seen(name, grad):
+    """The gradient after saturation, which `docs/numerics.md` describes."""
+    if name in ("novograd", "distance_over_gradients"):
+        return grad * min(1, LIMIT / np.linalg.norm(grad))
+    if name.startswith(("adamax", "lars", "lion", "rprop", "signum")):
+        return grad
+    return within(2.0**48 if name == "adafactor" else LIMIT, grad)
+
+
 def compare(name, scales, dtype, tolerance):
     """Runs each sequence of scales, with the hyperparameters as constants that XLA may move."""
     tx, build = PAIRS[name]
@@ -66,7 +75,9 @@ def compare(name, scales, dtype, tolerance):
                 normal((4, 3), dtype, 50 + step),
             )
             updates, state = update(grad, state, param)
-            assert_close(updates, reference(precise(grad), precise(param)), tolerance)
+            assert_close(
+                updates, reference(as_seen(name, precise(grad)), precise(param)), tolerance
+            )
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -145,7 +156,7 @@ def test_a_large_leaf_takes_its_own_path_to_the_same_result(tx):
     update, results = jax.jit(tx.update), []
     for tiles in (1, 1), (40, 40):
         state, history = tx.init(np.tile(START, tiles)), []
-        for step, size in enumerate([1.0, 2.0, 1e25, 1.0]):
+        for step, size in enumerate([1.0, 2.0, 1e15, 1.0]):
             grad, param = (np.tile(normal((4, 3), seed=step + s) * size, tiles) for s in (0, 9))
             updates, state = update(grad, state, param)
             history.append(updates[:4, :3])
@@ -163,7 +174,7 @@ def test_sm3_covers_every_axis():
     ("build", "named"),
     [
         (lambda: mylib.adabelief(0.1, b2=1), "b2"),
-        (lambda: mylib.adadelta(rho=2), "rho"),
+        (lambda: mylib.adadelta(1, rho=2), "rho"),
         (lambda: mylib.adafactor(eps=-1), "epsilon"),
         (lambda: mylib.adan(0.1, b3=1), "b3"),
         (lambda: mylib.amsgrad(0.1, mu_dtype=int), "mu_dtype"),

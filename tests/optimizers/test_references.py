@@ -47,6 +47,11 @@ SCALES = {
 }
 
 
+# Rules that keep squares see gradients of at most this size. test_saturation.py checks its effect.
+LIMIT = 2.0**60
+SATURATING = ("adagrad", "adam", "lamb", "rmsprop", "scale_by_adam", "scale_by_r", "scale_by_std")
+
+
 def compare(tx, reference, scales, dtype=np.float32, tolerance=1e-5):
     """`reference` maps float64 trees of gradients and parameters to updates."""
     state = tx.init(random_tree(0, dtype))
@@ -61,9 +66,15 @@ def compare(tx, reference, scales, dtype=np.float32, tolerance=1e-5):
         assert_close(updates, right, tolerance)
 
 
-def for_each_leaf(build):
+def within(limit, x):
+    return np.sign(x) * np.minimum(abs(x), limit)
+
+
+def for_each_leaf(build, limit=np.inf):
     rules = {name: build() for name in random_tree()}
-    return lambda grads, params: {k: rule(grads[k], params[k]) for k, rule in rules.items()}
+    return lambda grads, params: {
+        k: rule(within(limit, grads[k]), params[k]) for k, rule in rules.items()
+    }
 
 
 @pytest.mark.parametrize("scales", SCALES)
@@ -77,7 +88,8 @@ def test_agrees_with_the_paper(name, scales):
         )
     else:
         tx, reference = CASES[name](mylib), REFERENCES[name]
-    compare(tx, for_each_leaf(reference), SCALES[scales])
+    limit = LIMIT if name.startswith(SATURATING) else np.inf
+    compare(tx, for_each_leaf(reference, limit), SCALES[scales])
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])

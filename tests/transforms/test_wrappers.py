@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import mylib
-from mylib._engine.staging import StagedUpdate
 from tests.support import assert_close, normal, precise, train, types, updates_for
 
 NAN, INF = np.nan, np.inf
@@ -94,21 +93,22 @@ def test_a_condition_may_branch_in_python_on_extra_arguments():
     assert [tx.update(1.0, tx.init(0.0), mode=mode)[0] for mode in ("on", "off")] == [2, 0]
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_a_wrapped_update_is_compiled_as_a_whole(name):
-    assert isinstance(WRAPPERS[name](mylib.adam(0.1)).update, StagedUpdate)
+@pytest.mark.parametrize("name", ["MultiSteps", "apply_if_finite"])
+def test_a_wrapper_that_calls_no_function_of_the_users_is_compiled_as_a_whole(name):
+    assert WRAPPERS[name](mylib.adam(0.1)).update.plan.compiles
 
 
 @both_ways
 @pytest.mark.parametrize("around", [*WRAPPERS.values(), mylib.flatten], ids=[*WRAPPERS, "flatten"])
-def test_wider_updates_from_the_inner_transformation_are_not_narrowed(around, wrap):
+def test_wider_updates_from_the_inner_transformation_are_rounded_only_at_the_end(around, wrap):
     def update(updates, state, params=None):
         return jax.tree.map(lambda x: jnp.full(x.shape, 1.001, np.float32), updates), state
 
-    tx, params = around(foreign(update)), jnp.ones(2, jnp.bfloat16)
+    less_one = mylib.stateless(lambda updates, params: updates - 1)
+    tx, params = mylib.chain(around(foreign(update)), less_one), jnp.ones(2, jnp.bfloat16)
     last = train(tx, params, [params] * 2, wrap(tx.update))[2][-1]
-    assert last.dtype == np.float32
-    assert last[0] == np.float32(1.001)
+    assert last.dtype == jnp.bfloat16
+    assert last[0] == jnp.bfloat16(0.001)
 
 
 @both_ways

@@ -1,0 +1,151 @@
+"""The one path that every `update` takes.
+
+An update is a *step*, which is a function, with its settings and the updates of its members. The
+outermost one widens the gradients and rounds the result. Each largest part that calls none of the
+user's functions runs as one compiled call, which changes its speed and never its numbers.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from mylib._core import meshes
+from mylib._core.types import OptState, Params, Updates
+from mylib._engine import hyperparameters, precision
+from mylib._engine.layout import Layout
+
+Extra: TypeAlias = dict[str, Any]
+Step: TypeAlias = Callable[..., tuple[Updates, OptState]]
+# `rules.wrapper` describes these. A rule "changes" the updates, but widens each leaf itself.
+Kind: TypeAlias = Literal["changes", "forwards", "reshapes", "rounds", "rule"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All that decides an update's code. Updates with equal plans share their compilation."""
+
+    step: Step
+    kind: Kind
+    layout: Layout
+    structure: PyTreeDef  # Of the settings.
+    constants: tuple[Any, ...]  # Their leaves, with `...` for each of `Update.variables`.
+    reads: frozenset[str]  # The extra arguments that a compiled call takes.
+    step_compiles: bool  # Once the schedules have been called.
+    compiles: bool  # Schedules and all.
+    # These hold for the update as a whole, its members included.
+    reshapes: bool
+    rounds: bool
+    alters: bool
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["variables", "hyper"], meta_fields=["plan"]
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Update:
+    """An `update` function that is also a pytree, whose leaves are its hyperparameters."""
+
+    plan: Plan
+    variables: tuple[Any, ...]  # Numbers, members and the user's functions.
+    hyper: dict[str, Any]  # Numbers and schedules.
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        # A real scalar times a complex leaf is meant, even under strict promotion.
+        with jax.numpy_dtype_promotion("standard"):
+            return _dispatch(self, updates, state, params, extra_args, is_outermost=True)
+
+    def as_member(
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        """The update inside another, which will round the result."""
+        return _dispatch(self, updates, state, params, extra_args, is_outermost=False)
+
+    def inlined(
+        self, updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        """As `as_member`, inside a compiled call, which has checked the arguments."""
+        self.plan.layout.require(state)
+        return _run(_scheduled(self, state), updates, state, params, extra_args, is_compiled=True)
+
+    def __repr__(self) -> str:
+        return f"<the update of {self.plan.layout.owner}>"
+
+
+def _dispatch(
+    update: Update,
+    grads: Updates,
+    state: OptState,
+    params: Params,
+    extra: Extra,
+    is_outermost: bool,
+) -> tuple[Updates, OptState]:
+    plan = update.plan
+    plan.layout.require(state)
+    if not plan.reshapes:
+        params = precision.trained(grads, params)
+    if not plan.compiles:
+        update = _scheduled(update, state)
+    if plan.step_compiles:
+        wanted = {name: value for name, value in extra.items() if name in plan.reads}
+        return _compiled(
+            update, grads, state, precision.beside(grads, params), wanted, is_outermost
+        )
+    if not is_outermost:
+        return _run(update, grads, state, params, extra, is_compiled=False)
+    wide, finish = precision.enter(grads, params, plan.reshapes, plan.rounds)
+    updates, state = _run(update, wide, state, params, extra, is_compiled=False)
+    return finish(updates), state
+
+
+@functools.partial(jax.jit, inline=True, static_argnums=5)
+def _compiled(
+    update: Update,
+    grads: Updates,
+    state: OptState,
+    params: Params,
+    extra: Extra,
+    is_outermost: bool,
+) -> tuple[Updates, OptState]:
+    def run(update: Update, grads: Updates, state: OptState, *rest: Any) -> Any:
+        return _run(_scheduled(update, state), grads, state, *rest, is_compiled=True)
+
+    wide, finish = precision.enter(grads, params, False, update.plan.rounds)
+    updates, state = meshes.automatically(
+        run, update, wide, state, params, extra, like=(wide, state)
+    )
+    return finish(updates) if is_outermost else updates, state
+
+
+def _scheduled(update: Update, state: OptState) -> Update:
+    """The update with each schedule replaced by its value at this step."""
+    if not any(map(callable, update.hyper.values())):
+        return update
+    values = hyperparameters.evaluate(update.hyper, update.plan.layout.count(state))
+    return Update(update.plan, update.variables, values)
+
+
+def _run(
+    update: Update,
+    grads: Updates,
+    state: OptState,
+    params: Params,
+    extra: Extra,
+    is_compiled: bool,
+) -> tuple[Updates, OptState]:
+    plan = update.plan
+    variables = (
+        (x.inlined if is_compiled else x.as_member) if isinstance(x, Update) else x
+        for x in update.variables
+    )
+    settings = plan.structure.unflatten(next(variables) if x is ... else x for x in plan.constants)
+    if plan.kind not in ("forwards", "rule"):
+        grads = precision.widened(grads)
+    state, next_keys = plan.layout.advance(state)
+    updates, state = plan.step(grads, state, params, extra, **settings, **update.hyper)
+    return updates, state._replace(**next_keys) if next_keys else state
