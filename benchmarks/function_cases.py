@@ -48,6 +48,16 @@ _TORCH_LOSSES = {
 }
 
 
+def output_layer(
+    library: ModuleType, features: jax.Array, kernel: jax.Array, labels: jax.Array
+) -> jax.Array:
+    """The mean cross-entropy of an output layer, for which Optax has to store the logits."""
+    if library is mylib:
+        return mylib.losses.linear_softmax_cross_entropy(features, kernel, labels, reduction="mean")
+    logits = jnp.matmul(features, kernel, preferred_element_type=jnp.float32)
+    return library.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
 def losses(rows: int, columns: int) -> Iterator[Case]:
     """Each loss alone, and its sum with the gradient."""
     random = np.random.default_rng(0)
@@ -76,10 +86,16 @@ def losses(rows: int, columns: int) -> Iterator[Case]:
         for name in names.split()
     ]
 
+    layer = _normal(rows, 64), _normal(64, columns) / 8
+
     def fenchel_young(library: ModuleType, *arrays: jax.Array) -> jax.Array:
         return library.losses.make_fenchel_young_loss(jax.nn.logsumexp)(*arrays)
 
-    for case in [*cases, Case("make_fenchel_young_loss", fenchel_young, (x, p))]:
+    for case in [
+        *cases,
+        Case("make_fenchel_young_loss", fenchel_young, (x, p)),
+        Case("linear_softmax_cross_entropy", output_layer, (*layer, labels)),
+    ]:
         yield case
         yield Case(f"{case.name} and gradient", functools.partial(_summed, case.run), case.arrays)
     yield Case("smooth_labels", _call("losses.smooth_labels", 0.1), (p,))

@@ -7,7 +7,6 @@ import functools
 
 import jax
 import numpy as np
-import pytest
 
 import mylib
 from benchmarks import function_cases
@@ -20,8 +19,8 @@ FUNCTIONS = [
     *function_cases.on_trees({"w": normal((12, 20))}),
     *function_cases.others(12, 20),
 ]
-# The products of these are in the function that the user passes.
-FUNCTIONS = [case for case in FUNCTIONS if not case.name.startswith("micro")]
+# The products of these are the model's own, and have the precision that the user chooses.
+FUNCTIONS = [case for case in FUNCTIONS if not case.name.startswith(("micro", "linear"))]
 
 
 def has_a_product(function, *args):
@@ -50,7 +49,7 @@ def steps(tx, params, gradients):
 def test_optimizers_that_have_no_matrix_rule():
     params = {"b": normal(3), "w": normal((4, 3))}
     gradients = [{k: normal(p.shape, seed=i) for k, p in params.items()} for i in (1, 2, 3)]
-    names = [name for name in IN_OPTAX if "muon" not in name and "galore" not in name]
+    names = [name for name in IN_OPTAX if "muon" not in name]
     runs = {name: functools.partial(steps, IN_OPTAX[name](mylib)) for name in names}
     with_products = [
         name for name, run in runs.items() if has_a_product(run, params, gradients[:1])
@@ -60,7 +59,6 @@ def test_optimizers_that_have_no_matrix_rule():
         assert_unmoved(runs[name], params, gradients)
 
 
-@pytest.mark.xfail(reason="Its projections do not ask for float32.", strict=True)
 def test_galore_with_gradients_of_uneven_spectrum():
     """Adam scales up the weak directions, and with them whatever rounding has leaked there."""
     weights = np.geomspace(1, 1e-3, 8, dtype=np.float32)

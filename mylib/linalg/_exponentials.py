@@ -22,27 +22,26 @@ def hide(x: jax.Array, mask: jax.Array | None, fill: float) -> jax.Array:
 
 
 def peak_of(x: jax.Array, axes: Axes) -> jax.Array:
-    return jnp.max(x, axes, keepdims=True, initial=-jnp.inf)
+    """Each group's maximum. No result depends on it, so derivatives take it as constant."""
+    return widen(jnp.max(jax.lax.stop_gradient(x), axes, keepdims=True, initial=-jnp.inf))
+
+
+def _below(x: jax.Array, peak: jax.Array) -> jax.Array:
+    top = jnp.clip(peak, jnp.finfo(peak.dtype).min, jnp.finfo(peak.dtype).max)
+    # The minimum is for `+inf`, and for a huge `x` that XLA recomputes with other rounding. Its
+    # bound is off the peak, where a tie would halve the derivative, and comes first, or JAX 0.10
+    # would lose a NaN.
+    return jnp.minimum(top + 0.5, widen(x)) - top
 
 
 def shift(x: jax.Array, peak: jax.Array) -> jax.Array:
     """`x - peak`, with 0 at a peak of `+inf`, and `-inf` in a group that has nothing else."""
-    x = widen(x)
-    peak = jnp.maximum(widen(peak), jnp.finfo(x.dtype).min)
-    return jnp.where(x >= peak, 0, x - peak)
+    return jnp.where((peak == jnp.inf) & (x < jnp.inf), -jnp.inf, _below(x, peak))
 
 
-@jax.custom_jvp
 def exponentials(x: jax.Array, peak: jax.Array) -> jax.Array:
-    """`exp(shift(x, peak))`, to be summed. Derivatives take the peak as constant."""
-    # Without the minimum, XLA could fuse a product in `x` with the subtraction, and miss 0 at the
-    # peak. In the other order, JAX 0.10 would lose a NaN.
-    x = widen(x)
-    top = jnp.clip(widen(peak), jnp.finfo(x.dtype).min, jnp.finfo(x.dtype).max)
-    return jnp.exp(jnp.minimum(top, x) - top)
-
-
-exponentials.defjvps(lambda dx, out, x, peak: out * widen(dx), None)
+    """`exp(shift(x, peak))`, with no selection."""
+    return jnp.exp(_below(x, peak))
 
 
 def _total(x: jax.Array, peak: jax.Array, axes: Axes) -> jax.Array:
@@ -54,7 +53,8 @@ def log_total(x: jax.Array, peak: jax.Array, axes: Axes) -> jax.Array:
     rest, terms = _total(x, peak, axes) - 1, exponentials(x, peak)
 
     def without_the_peak() -> jax.Array:
-        return jnp.where(rest < 0.5, jnp.sum(terms - jnp.floor(terms), axes, keepdims=True), rest)
+        fractions = jnp.sum(terms - jnp.floor(terms), axes, keepdims=True)
+        return jnp.where(jnp.maximum(rest, fractions) < 0.5, fractions, rest)
 
     return jnp.log1p(with_rescue(jnp.all(rest > 0.1), rest, without_the_peak, x.size))
 
@@ -98,10 +98,10 @@ def _logsumexp(x: jax.Array, axes: Axes, mask: jax.Array | None) -> jax.Array:
     x = hide(x, mask, -jnp.inf)
     peak = peak_of(x, axes)
     total = _total(x, peak, axes)
-    rough = widen(peak) + jnp.log(total)
+    rough = peak + jnp.log(total)
     # Beside a peak that is not near 0, the result has no room for what a second sum would add.
     is_fine = jnp.all((total > 1.1) | (jnp.abs(peak) > 0.1))
-    return with_rescue(is_fine, rough, lambda: widen(peak) + log_total(x, peak, axes), x.size)
+    return with_rescue(is_fine, rough, lambda: peak + log_total(x, peak, axes), x.size)
 
 
 def _logsumexp_pullback(

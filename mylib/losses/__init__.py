@@ -21,6 +21,7 @@ from mylib.losses.divergences import (
     kl_divergence_with_log_targets,
 )
 from mylib.losses.embeddings import cosine_distance, cosine_similarity, ntxent, triplet_margin_loss
+from mylib.losses.linear import linear_softmax_cross_entropy
 from mylib.losses.margins import (
     make_fenchel_young_loss,
     multiclass_hinge_loss,
@@ -44,6 +45,7 @@ __all__ = [
     "kl_divergence",
     "kl_divergence_with_log_targets",
     "l2_loss",
+    "linear_softmax_cross_entropy",
     "log_cosh",
     "make_fenchel_young_loss",
     "multiclass_generalized_dice_loss",

@@ -38,7 +38,7 @@ class _Split(NamedTuple):
 
 def _split(x: jax.Array, index: jax.Array, mask: jax.Array | None) -> _Split:
     x, index = hide(x, mask, -jnp.inf), index[..., None]
-    peak = jax.lax.stop_gradient(peak_of(x, (x.ndim - 1,)))
+    peak = peak_of(x, (x.ndim - 1,))
     terms = exponentials(x, peak)
     if x.shape[-1] <= _EXACT_IN_FLOAT32:
         # No term reaches 2, so this clears the chosen one alone, and without a selection.
@@ -57,8 +57,8 @@ def _classes(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 @jax.custom_jvp
 def log_softmax_at(x: jax.Array, index: jax.Array, mask: jax.Array | None) -> jax.Array:
     """One entry of the log-softmax of each row."""
-    chosen, _, others, _ = _split(x, index, mask)
-    return (chosen - jnp.log1p(jnp.maximum(others + jnp.expm1(chosen), 0)))[..., 0]
+    chosen, _, others, total = _split(x, index, mask)
+    return (chosen - jnp.log1p(hide(others + jnp.expm1(chosen), total != 0, 0)))[..., 0]
 
 
 @log_softmax_at.defjvp

@@ -1,0 +1,172 @@
+"""A linear layer and a loss of its outputs, run on a chunk of the tokens at a time."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from mylib._core import dtypes, meshes
+from mylib._core.types import Tree
+from mylib.losses._operands import times
+
+Loss: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]  # Of logits, options, labels.
+
+_FEWEST_LOGITS = 2**19  # In a chunk. For fewer, the loop would cost more than the cache saves.
+_MOST_STRIPS = 16
+
+
+class Inputs(NamedTuple):
+    """What is differentiated."""
+
+    features: jax.Array
+    kernel: jax.Array
+    options: Tree
+
+
+class Plan(NamedTuple):
+    """What is fixed while tracing."""
+
+    loss: Loss
+    precision: jax.lax.PrecisionLike
+    chunks: int
+    chunk_size: int
+    strips: int  # How many products it takes to add a chunk to the kernel's gradient.
+
+
+def plan_for(
+    inputs: Inputs, loss: Loss, precision: jax.lax.PrecisionLike, most: int | None
+) -> Plan:
+    """Divides the tokens into equal chunks, of at most `most` if that is given."""
+    width, classes = inputs.kernel.shape
+    tokens, mesh = max(inputs.features.size // width, 1), meshes.mesh_of(inputs)
+    devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+    if most is None and classes <= width:
+        most = tokens  # The logits are no larger than the features.
+    elif most is None:
+        # Each chunk reads and writes the kernel's gradient, so a wide kernel needs more tokens.
+        each = min(max(128, width // 4, tokens // (16 * devices)), 1024)
+        most = devices * max(each, _FEWEST_LOGITS // classes)
+    chunks = math.ceil(tokens / most)
+    size = min(devices * math.ceil(tokens / chunks / devices), int(most))
+    if chunks == 1 or devices > 1:  # A strip of a sharded kernel would have to be gathered.
+        return Plan(loss, precision, chunks, size, 1)
+    divisors = [n for n in range(1, _MOST_STRIPS + 1) if width % n == 0]
+    strips = next((n for n in divisors if width // n <= size), divisors[-1])
+    return Plan(loss, precision, chunks, size, strips)
+
+
+def in_chunks(
+    plan: Plan, inputs: Inputs, labels: jax.Array, weights: jax.Array | None
+) -> jax.Array:
+    """Each token's loss or, given weights, their weighted sum. Negative labels mark padding."""
+
+    def cut(x: jax.Array, fill: int) -> jax.Array:
+        # A chunk takes every so-manyth token, so that each shard of the tokens has a part in it.
+        rest = x.shape[labels.ndim :]
+        padding = [(0, plan.chunks * plan.chunk_size - labels.size)] + [(0, 0)] * len(rest)
+        x = jnp.pad(x.reshape(labels.size, *rest), padding, constant_values=fill)
+        return x.reshape(plan.chunk_size, plan.chunks, *rest)
+
+    inputs = inputs._replace(features=cut(inputs.features, 0))
+    arguments = inputs, cut(labels.astype(int), -1), None if weights is None else cut(weights, 0)
+    for x in jax.tree.leaves(arguments):
+        arguments = meshes.varying_like(arguments, x)
+    result = _chunked(plan, *arguments)
+    return result.ravel()[: labels.size].reshape(labels.shape) if weights is None else result
+
+
+def _product(plan: Plan, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    result = dtypes.wide(a.dtype)
+    return jnp.einsum(subscripts, a, b, precision=plan.precision, preferred_element_type=result)
+
+
+def _chunk(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(x, index, 1, keepdims=False)
+
+
+def _features(inputs: Inputs, labels: jax.Array, index: jax.Array) -> jax.Array:
+    """Those of one chunk. Padding may hold anything, and a NaN would reach the gradients."""
+    return jnp.where(_chunk(labels, index)[:, None] >= 0, _chunk(inputs.features, index), 0)
+
+
+def _losses(plan: Plan, inputs: Inputs, labels: jax.Array) -> jax.Array:
+    def of_chunk(index: jax.Array) -> jax.Array:
+        logits = _product(plan, "tf,fc->tc", _features(inputs, labels, index), inputs.kernel)
+        return plan.loss(logits, inputs.options, _chunk(labels, index))
+
+    return jax.lax.map(of_chunk, jnp.arange(plan.chunks)).T
+
+
+def _add_to_kernel(plan: Plan, total: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
+    """`total + x.T @ slopes`, by strips of rows, as XLA stores a product before it adds it."""
+    rows = len(total) // plan.strips
+    x = jax.lax.optimization_barrier(x.T)  # Stored, as a CPU's fastest product needs it.
+
+    def add_strip(strip: jax.Array, total: jax.Array) -> jax.Array:
+        part = jax.lax.dynamic_slice_in_dim(x, strip * rows, rows)
+        old = jax.lax.dynamic_slice_in_dim(total, strip * rows, rows)
+        new = old + _product(plan, "ft,tc->fc", part, slopes)
+        return jax.lax.dynamic_update_slice_in_dim(total, new, strip * rows, 0)
+
+    return jax.lax.fori_loop(0, plan.strips, add_strip, total)
+
+
+def _losses_and_gradients(
+    plan: Plan, inputs: Inputs, labels: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, Inputs]:
+    """The losses, and the gradients of their weighted sum in float32 or better."""
+    _, kernel, options = inputs
+    # The slopes of unlikely classes would underflow in float16.
+    dtype = jnp.float32 if kernel.dtype == jnp.float16 else kernel.dtype
+
+    def add_chunk(sums: Inputs, index: jax.Array) -> tuple[Inputs, jax.Array]:
+        x = _features(inputs, labels, index)
+        loss = functools.partial(plan.loss, labels=_chunk(labels, index))
+        losses, pullback = jax.vjp(loss, _product(plan, "tf,fc->tc", x, kernel), options)
+        slopes, d_options = pullback(_chunk(weights, index))
+        slopes = slopes.astype(dtype)
+        dx = _product(plan, "tc,fc->tf", slopes, kernel.astype(dtype))
+        return Inputs(
+            jax.lax.dynamic_update_index_in_dim(sums.features, dx, index, 1),
+            _add_to_kernel(plan, sums.kernel, x.astype(dtype), slopes),
+            jax.tree.map(jnp.add, sums.options, d_options),
+        ), losses
+
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, dtypes.wide(x.dtype)), inputs)
+    gradients, losses = jax.lax.scan(add_chunk, zeros, jnp.arange(plan.chunks))
+    return losses.T, gradients
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked(plan: Plan, inputs: Inputs, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """As `in_chunks`, for tokens that are laid out as (place in the chunk, chunk).
+
+    A sum's gradients are known but for a factor, so they are formed while each chunk's logits are
+    at hand. Those of separate losses have to wait for their cotangents, and form the logits again.
+    """
+    losses = _losses(plan, inputs, labels)
+    return losses if weights is None else times(weights, losses).sum()
+
+
+def _forward(
+    plan: Plan, inputs: Inputs, labels: jax.Array, weights: jax.Array | None
+) -> tuple[jax.Array, tuple]:
+    if weights is None:
+        return _losses(plan, inputs, labels), (inputs, labels, None)
+    losses, gradients = _losses_and_gradients(plan, inputs, labels, weights)
+    return times(weights, losses).sum(), (inputs, labels, (gradients, losses))
+
+
+def _backward(plan: Plan, saved: tuple, cotangent: jax.Array) -> tuple:
+    inputs, labels, formed = saved
+    if formed is None:
+        gradients, d_weights = _losses_and_gradients(plan, inputs, labels, cotangent)[1], None
+    else:
+        gradients, d_weights = jax.tree.map(lambda x: cotangent * x, formed)
+    return jax.tree.map(lambda dx, x: dx.astype(x.dtype), gradients, inputs), None, d_weights
+
+
+_chunked.defvjp(_forward, _backward)

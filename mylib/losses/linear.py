@@ -1,0 +1,133 @@
+"""An output layer and its cross-entropy as one operation, which never stores all the logits."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from mylib._core import checks, dtypes, meshes
+from mylib._core.arrays import compiled, nonzero
+from mylib._core.types import Scalar
+from mylib.linalg._axes import broadcasts
+from mylib.linalg._exponentials import LOGSUMEXP
+from mylib.losses._chunks import Inputs, in_chunks, plan_for
+from mylib.losses._operands import indices, mismatch, times, unwidened
+from mylib.losses.classification import softmax_cross_entropy_with_integer_labels
+
+
+def _positive_and_finite(**values: Scalar) -> None:
+    checks.positive(**values)
+    checks.finite(**values)
+
+
+@compiled(
+    "reduction",
+    "chunk_size",
+    "precision",
+    label_smoothing=checks.fraction,
+    z_loss=checks.non_negative,
+    soft_cap=_positive_and_finite,
+    chunk_size=checks.positive_integer,
+)
+def linear_softmax_cross_entropy(
+    features: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    reduction: str | None = None,
+    bias: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    label_smoothing: Scalar | None = None,
+    z_loss: Scalar | None = None,
+    soft_cap: Scalar | None = None,
+    chunk_size: int | None = None,
+    precision: jax.lax.PrecisionLike = None,
+) -> jax.Array:
+    """The cross-entropy of `features @ kernel + bias`, without storing those logits.
+
+    Choose it when the logits are large, as a language model's are. It forms them for a chunk of
+    the tokens at a time. With a `reduction` it takes the same three products as the plain formula
+    and its gradient; without one, the backward pass takes a fourth. Tokens or classes may be
+    sharded. It has every derivative that starts in reverse mode, `jax.hessian` included.
+
+    Args:
+      features: The layer's inputs, of shape `(..., features)`.
+      kernel: Of shape `(features, classes)`. For a tied embedding table, pass `table.T`.
+      labels: Integers of shape `(...)`. A negative one, such as -100, marks padding, whose loss
+        and gradient are 0. One beyond the last class gives NaN.
+      reduction: None for each token's loss, "sum" for their sum, or "mean" for that sum over the
+        total weight of the unpadded tokens. With no such weight, the mean is 0.
+      bias: Of shape `(classes,)`.
+      weights: A factor for each token's loss. It broadcasts to the shape of `labels`.
+      label_smoothing: The share of each label that is spread evenly over all the classes.
+      z_loss: Adds `z_loss * logsumexp(logits)**2` to each loss, which keeps the logits in range.
+      soft_cap: Replaces the logits by `soft_cap * tanh(logits / soft_cap)`.
+      chunk_size: The most tokens to take at a time. Fewer save memory, and more fill a large
+        accelerator. By default it is a sixteenth of them, within 128 to 1,024 for each device,
+        and more if the classes are few.
+      precision: That of the products, as for `jnp.matmul`.
+
+    Returns:
+      Losses in the shape of `labels`, or a scalar. With half-precision inputs, the logits, the sums
+      and the result are float32.
+
+    >>> features, kernel = jnp.ones((2, 3, 8)), jnp.zeros((8, 100))
+    >>> labels = jnp.array([[5, 7, 9], [2, -100, -100]])
+    >>> loss = mylib.losses.linear_softmax_cross_entropy(features, kernel, labels, reduction="mean")
+    >>> jnp.exp(loss).round()
+    Array(100., dtype=float32)
+    """
+    if reduction not in (None, "mean", "sum"):
+        raise ValueError(f'reduction must be None, "mean" or "sum", but it is {reduction!r}.')
+    (x, w), _ = unwidened(features=features, kernel=kernel)
+    _check_layer(x, w, bias)
+    labels = indices(labels, x.shape[:-1], "For one-hot labels, pass their argmax.")
+    if not broadcasts(jnp.shape(1 if weights is None else weights), labels.shape):
+        raise mismatch(dict(weights=weights, labels=labels), "Give each token a weight.")
+    dtype = dtypes.promoted(x.dtype, w.dtype)
+    given = dict(bias=bias, label_smoothing=label_smoothing, z_loss=z_loss, soft_cap=soft_cap)
+    options = {k: _as_option(k, v, dtype) for k, v in given.items() if v is not None}
+    inputs = Inputs(dtypes.cast(x, dtype), dtypes.cast(w, dtype), options)
+    # The backward pass may be traced after a `jax.default_matmul_precision` block has ended.
+    precision = precision or jax.default_matmul_precision.value
+    plan = plan_for(inputs, _token_losses, precision, chunk_size)
+
+    def run(inputs: Inputs, labels: jax.Array, weights: jax.Array) -> jax.Array:
+        weights = jnp.where(labels >= 0, jnp.broadcast_to(weights, labels.shape), 0)
+        if reduction is None:
+            return times(weights, in_chunks(plan, inputs, labels, None))
+        total = in_chunks(plan, inputs, labels, weights)
+        return total / nonzero(weights.sum()) if reduction == "mean" else total
+
+    weights = jnp.asarray(1 if weights is None else weights, dtypes.wide(dtype))
+    like = jnp.zeros(()) if reduction else x[..., 0]
+    return meshes.automatically(run, inputs, labels, weights, like=like)
+
+
+def _check_layer(features: jax.Array, kernel: jax.Array, bias: ArrayLike | None) -> None:
+    if kernel.ndim != 2 or features.shape[-1:] != kernel.shape[:1] or not kernel.size:
+        raise mismatch(
+            dict(features=features, kernel=kernel),
+            "They must be (..., features) and (features, classes), with at least one of each. "
+            "For a tied embedding table, pass table.T.",
+        )
+    if bias is not None and jnp.shape(bias) != kernel.shape[1:]:
+        raise mismatch(dict(kernel=kernel, bias=bias), "Give each class a bias.")
+
+
+def _as_option(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    if name != "bias" and jnp.ndim(value):
+        raise ValueError(f"{name} must be one number, but it has shape {jnp.shape(value)}.")
+    return jnp.asarray(value, dtypes.wide(dtype))
+
+
+def _token_losses(logits: jax.Array, options: dict[str, jax.Array], labels: jax.Array) -> jax.Array:
+    if "bias" in options:
+        logits += options["bias"][None]
+    if "soft_cap" in options:
+        logits = options["soft_cap"] * jnp.tanh(logits / options["soft_cap"])
+    losses = softmax_cross_entropy_with_integer_labels(
+        logits, labels, label_smoothing=options.get("label_smoothing")
+    )
+    if "z_loss" in options:
+        losses += options["z_loss"] * LOGSUMEXP(logits, (1,), True)[:, 0] ** 2
+    return losses
