@@ -1,14 +1,20 @@
 """Running matrix work on whatever mesh its arguments are on."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from mylib._core.types import Tree
+
+# About this part of the work on a matrix is repeated by every device that shares it.
+_UNSHARED = 1 / 16
 
 
 def mesh_of(tree: Tree) -> AbstractMesh:
@@ -65,30 +71,90 @@ def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(*args)
 
 
+def spread(shape: tuple[int, ...], mesh: Any, axes: Iterable[Hashable]) -> PartitionSpec:
+    """Each of the mesh's `axes` splits the first axis that it can, which keeps matrices whole."""
+    left, spec = list(shape), [[] for _ in shape]  # type: ignore[var-annotated]
+    for name in axes:
+        axis = next((i for i, size in enumerate(left) if size % mesh.shape[name] == 0), None)
+        if axis is not None:
+            left[axis] //= mesh.shape[name]
+            spec[axis].append(name)
+    return PartitionSpec(*(tuple(names) or None for names in spec))
+
+
+def made_in_shares(make: Callable[[], Tree], beside: Any) -> Tree:
+    """`make()`, spread over the Explicit mesh that the array `beside` is on, if it is on one."""
+    mesh = mesh_of(beside) if isinstance(beside, jax.Array) else None
+    if mesh is None or not mesh.explicit_axes:
+        return make()
+
+    def place(x: jax.Array) -> jax.Array:
+        return jax.reshard(x, NamedSharding(mesh, spread(x.shape, mesh, mesh.explicit_axes)))
+
+    # Compiled, so that no device ever holds the whole. The argument says which devices are meant.
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(lambda _: jax.tree.map(place, make()), keep_unused=True)(beside)
+
+
+def device_count(tree: Tree) -> int:
+    """How many devices `divided` would share the arrays among."""
+    mesh = mesh_of(tree)
+    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """Neighbouring devices that hold the same matrices, and so can share the work on them."""
+
+    size: int = 1
+    axes: tuple[Hashable, ...] = ()
+
+    def by_rows(self, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """`function(x)`, which must treat each row on its own. Each member takes some rows."""
+        if self.size == 1:
+            return function(x)
+        rows, axis = x.shape[-2], x.ndim - 2
+        share = -(-rows // self.size)
+        x = jnp.pad(x, [(0, 0)] * axis + [(0, share * self.size - rows), (0, 0)])
+        member = jax.lax.axis_index(self.axes) % self.size
+        own = function(jax.lax.dynamic_slice_in_dim(x, member * share, share, axis))
+        teams = np.arange(jax.lax.axis_size(self.axes)).reshape(-1, self.size).tolist()
+        whole = jax.lax.all_gather(own, self.axes, axis_index_groups=teams, axis=axis, tiled=True)
+        return whole[..., :rows, :]
+
+
 def divided(
-    function: Callable[[Tree, Tree, Tree], Tree], moved: Tree, kept: Tree, common: Tree
+    function: Callable[[Team, Tree, Tree, Tree], Tree], moved: Tree, kept: Tree, common: Tree
 ) -> Tree:
     """Gives each device a share of some stacks of matrices.
 
     Args:
-      function: Maps the three trees to a pair like `moved` and `kept`.
+      function: Maps a device's team and the three trees to a pair like `moved` and `kept`.
       moved: Stacks whose every matrix is spread over the devices.
       kept: Stacks that each device holds whole matrices of, if their number allows.
       common: What every device needs all of.
     """
-    mesh = mesh_of(moved)
-    axes, count = mesh.auto_axes, len(jax.tree.leaves(moved)[0])
-    devices = math.prod(mesh.shape[axis] for axis in axes)
+    mesh, devices = mesh_of(moved), device_count(moved)
     if devices == 1:
-        return function(moved, kept, common)
+        return function(Team(), moved, kept, common)
+    axes, count = mesh.auto_axes, len(jax.tree.leaves(moved)[0])
+    team = Team(_team_size(count, devices), axes)
+    teams = devices // team.size
+    each = -(-count // teams)
 
-    def padded(x: jax.Array) -> jax.Array:
-        # Copies of a real entry, since zeros need not be a valid state.
-        return jnp.concatenate([x, jnp.repeat(x[:1], -count % devices, axis=0)])
+    def dealt(x: jax.Array) -> jax.Array:
+        # Copies of a real entry fill the last team, since zeros need not be a valid state.
+        x = jnp.concatenate([x, jnp.repeat(x[:1], teams * each - count, axis=0)])
+        hands = jnp.repeat(x.reshape(teams, each, *x.shape[1:]), team.size, axis=0)
+        return hands.reshape(-1, *x.shape[1:])
+
+    def collected(x: jax.Array) -> jax.Array:
+        hands = x.reshape(teams, team.size, each, *x.shape[1:])[:, 0]
+        return hands.reshape(-1, *x.shape[1:])[:count]
 
     def sliced(x: jax.Array) -> jax.Array:
         # From here one all-to-all makes whole matrices. The compiler would gather the stack.
-        side = 1 if x.shape[1] % devices == 0 else 2
+        side = 1 if x.ndim > 1 and x.shape[1] % devices == 0 else 2
         spec = fitted([None] * side + [axes], x.shape, mesh)
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
@@ -97,11 +163,21 @@ def divided(
 
     share = PartitionSpec(axes)
     mapped = jax.shard_map(
-        function,
+        functools.partial(function, team),
         mesh=mesh,
         axis_names=set(axes),
         in_specs=(share, share, PartitionSpec()),
         out_specs=share,
     )
-    results = mapped(*exchange(*jax.tree.map(padded, (moved, kept))), common)
-    return jax.tree.map(lambda x: x[:count], exchange(*results))
+    results = mapped(*exchange(*jax.tree.map(dealt, (moved, kept))), common)
+    return jax.tree.map(collected, exchange(*results))
+
+
+def _team_size(count: int, devices: int) -> int:
+    """The size that leaves a device least work. Of two that tie, the one that needs no filling."""
+
+    def cost(size: int) -> tuple[float, int]:
+        teams = devices // size
+        return -(-count // teams) * (1 / size + _UNSHARED), -count % teams
+
+    return min((size for size in range(1, devices + 1) if devices % size == 0), key=cost)

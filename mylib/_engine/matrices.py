@@ -5,15 +5,16 @@ All matrices of one shape and dtype form one stack, so a rule is compiled once f
 
 import dataclasses
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import dtypes, meshes, paths
+from mylib._core import meshes, paths
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -22,11 +23,14 @@ from mylib._core.types import (
     Tree,
     Updates,
 )
-from mylib._engine import census, hyperparameters, staging
+from mylib._engine import batches, census, hyperparameters, stacks
+from mylib._engine.execution import Extra
 from mylib._engine.hyperparameters import Options
-from mylib._engine.rules import Rule
-from mylib._engine.slots import Slot, advance_count, load, store
+from mylib._engine.layout import MIGRATE
+from mylib._engine.rules import Rule, from_rule
+from mylib._engine.slots import Slot, counter
 from mylib._engine.views import View
+from mylib.linalg._matrices import SharedProduct
 
 # From the shape of a stack, (count, inputs, outputs), and its dtype.
 Start: TypeAlias = Callable[[tuple[int, int, int], np.dtype], Tree]
@@ -48,7 +52,7 @@ def matrixwise(
     Args:
       rule: `rule(grad, state, **hyper)` returns a stack's update and a dict of its new fields.
         Every array in `state` but `count` has an entry for each matrix.
-      views: What `routing.views_of` found.
+      views: The matrices. The extra argument `views` of `update` takes their place.
       state_type: A NamedTuple whose fields are the slots and, optionally, `count` and `factors`.
       slots: The fields that are stored in the parameters' shapes.
       factors: Builds a stack's other state. That is stored by stack, outside the parameters' tree,
@@ -57,164 +61,147 @@ def matrixwise(
       options: Values that choose the code to run, and reach the rule as they are.
       **hyper: As for `leafwise`.
     """
-    fields = dict(slots or {})
+    slots = dict(slots or {})
     flags, numbers = hyperparameters.split(hyper)
-    blocked = tuple(dataclasses.replace(view, block_size=block_size) for view in views)
-    plan = _Plan(rule, (*flags, *(options or {}).items()), blocked, tuple(fields))
+    plan = _Plan(rule, (*flags, *(options or {}).items()), tuple(slots), block_size).on(views)
+    declared = slots | {
+        "count": counter(),
+        "factors": functools.partial(_first_factors, plan, factors),
+    }
+    state = state_type(*(declared[name] for name in state_type._fields))
+    tx = from_rule(plan, plan.name, state, numbers, reads=("views",))
+    create = tx.init
 
     def init(params: Params) -> OptState:
-        state = {name: slot.create(params) for name, slot in fields.items()}
-        index, leaves, _ = paths.flatten_by_name(params)
-        index |= {piece.name: index[view.name] for view in views for piece in view.pieces}
-        stacked = {}
-        for key, members in plan.stacks.items():
-            shape = sum(view.stack_shape[0] for view in members), *members[0].stack_shape[1:]
-            start = factors and factors(shape, members[0].dtype)
-            stacked[key] = meshes.varying_like(start, leaves[index[members[0].name]])
-            census.report(plan.name, params, tuple(members), stacked[key])
-        state |= {"factors": stacked, "count": jnp.zeros((), jnp.int32)}
-        return state_type(*(state[name] for name in state_type._fields))
+        state = create(params)
+        for key, members in stacks.members_of(plan.views).items():
+            census.report(plan.name, params, tuple(members), getattr(state, "factors", {}).get(key))
+        return state
 
-    def bind(updates: Updates, state: OptState) -> staging.Step:
-        staging.require_state(plan.name, state_type, state)
-        count = state.count if "count" in state_type._fields else None
-        return jax.tree_util.Partial(_step, plan, hyperparameters.evaluate(numbers, count))
-
-    return GradientTransformationExtraArgs(init, staging.StagedUpdate(bind))
+    return GradientTransformationExtraArgs(init, tx.update)
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Plan:
+    """A matrix rule's step. Transformations with equal plans share their compilation."""
+
     rule: Rule
     options: Options
-    views: tuple[View, ...]
     slots: tuple[str, ...]
+    block_size: int | None
+    views: tuple[View, ...] = ()
 
     @property
     def name(self) -> str:
         return self.rule.__name__.lstrip("_")
 
-    @functools.cached_property
-    def stacks(self) -> dict[str, list[View]]:
-        """The members of each stack, by name, since containers differ in how they order leaves."""
-        stacks: dict[str, list[View]] = {}
-        pieces = (piece for view in self.views for piece in view.pieces)
-        for view in sorted(pieces, key=lambda view: view.name):
-            _, rows, columns = view.stack_shape
-            stacks.setdefault(f"{rows}x{columns}_{view.dtype}", []).append(view)
-        return stacks
+    def on(self, views: Iterable[View]) -> "_Plan":
+        blocked = (dataclasses.replace(view, block_size=self.block_size) for view in views)
+        return dataclasses.replace(self, views=stacks.in_order_of_name(blocked))
+
+    def __call__(
+        self, updates: Updates, state: OptState, params: Params, extra: Extra, /, **numbers: Any
+    ) -> tuple[Updates, OptState]:
+        return _step(self.on(extra.get("views") or self.views), numbers, updates, state)
+
+
+def _first_factors(plan: _Plan, start: Start | None, params: Params) -> Tree:
+    if _is_a_stand_in(params):
+        return np.zeros(())
+    index, leaves, _ = paths.flatten_by_name(params)
+    owners = {piece.name: leaves[index[view.name]] for view in plan.views for piece in view.pieces}
+    factors: dict[str, Tree] = {stacks.LAYOUT: stacks.record_of(plan.views)} if plan.views else {}
+    for key, members in stacks.members_of(plan.views).items():
+        shape, param = (
+            (stacks.length(members), *members[0].stack_shape[1:]),
+            owners[members[0].name],
+        )
+        make = start and functools.partial(start, shape, members[0].dtype)
+        factors[key] = make and meshes.varying_like(meshes.made_in_shares(make, param), param)
+    return factors
+
+
+def _is_a_stand_in(params: Params) -> bool:
+    """`tree_map_params` shows `init` an empty node, and needs one leaf where it gives no shapes."""
+    structure = jax.tree.structure(params)
+    is_plain = params is None or isinstance(params, Mapping | tuple | list)
+    return structure.num_nodes == 1 and not structure.num_leaves and not is_plain
 
 
 def _step(
-    plan: _Plan,
-    numbers: dict[str, Any],
-    updates: Updates,
-    state: OptState,
-    params: Params,
-    extra: staging.Extra,
+    plan: _Plan, numbers: dict[str, Any], updates: Updates, state: OptState
 ) -> tuple[Updates, OptState]:
     index, grads, structure = paths.flatten_by_name(updates)
-    leaves = {"grad": grads} | {
-        name: paths.align(structure, getattr(state, name), names=("updates", f"state.{name}"))
+    columns = {"grad": grads} | {
+        name: paths.align(
+            structure, getattr(state, name), names=("updates", f"state.{name}"), remedy=MIGRATE
+        )
         for name in plan.slots
     }
     fields = getattr(state, "_fields", ())
-    count = advance_count(state.count) if "count" in fields else None
-    factors = dict(state.factors) if "factors" in fields else {}
+    count = state.count if "count" in fields else None
+    factors = state.factors if "factors" in fields else {}
+    views = stacks.as_stored(plan.name, plan.views, factors) if "factors" in fields else plan.views
     hyper = hyperparameters.at_step(numbers, count)
 
-    # The parts of a fused matrix are extra leaves for the length of the step.
-    fused = [view for view in plan.views if view.parts and view.name in index]
-    for view in fused:
-        index |= {piece.name: len(grads) + i for i, piece in enumerate(view.pieces)}
-        for column in leaves.values():
-            column += jax.lax.split(column[index[view.name]], view.parts, view.outputs[0])
+    @functools.cache
+    def common_for(dtype: np.dtype) -> tuple:
+        return count, jax.tree.map(lambda x: hyperparameters.for_leaves(x, dtype), hyper)
 
-    for key, views in plan.stacks.items():
-        _require_fit(plan, key, views, state, {n: grads[i] for n, i in index.items()})
-        active = {view.name: index[view.name] for view in views if view.name in index}
-        if not active:
-            continue
-        old = {
-            field: {name: column[i] for name, i in active.items()}
-            for field, column in leaves.items()
-        }
-        new, factors[key] = _run_stack(
-            plan, views, type(state), old, factors.get(key), count, hyper
-        )
-        for field, (name, i) in itertools.product(leaves, active.items()):
-            leaves[field][i] = new[field][name]
+    active = {view: index[view.name] for view in views if view.name in index}
+    old: dict[str, batches.Fields] = {}
+    for view, i in active.items():
+        old |= _split(plan, view, {field: column[i] for field, column in columns.items()})
+    apply = functools.partial(_apply, plan.rule, plan.options, type(state))
+    new, factors = batches.run(apply, stacks.members_of(views), old, factors, common_for)
+    for (view, i), (field, column) in itertools.product(active.items(), columns.items()):
+        parts = [new[piece.name][field] for piece in view.pieces]
+        column[i] = jnp.concatenate(parts, view.outputs[0]) if view.parts else parts[0]
 
-    for view, column in itertools.product(fused, leaves.values()):
-        parts = [column[index[piece.name]] for piece in view.pieces]
-        column[index[view.name]] = jnp.concatenate(parts, view.outputs[0])
-    changed = {f: structure.unflatten(x[: structure.num_leaves]) for f, x in leaves.items()}
+    changed = {field: structure.unflatten(column) for field, column in columns.items()}
     changed |= {"count": count, "factors": factors}
     return changed["grad"], type(state)(*(changed[name] for name in fields))
 
 
-def _require_fit(
-    plan: _Plan, key: str, views: list[View], state: OptState, grads: dict[str, jax.Array]
-) -> None:
-    for view in views:
-        if view.name in grads and grads[view.name].shape != view.shape:
+def _split(plan: _Plan, view: View, fields: batches.Fields) -> dict[str, batches.Fields]:
+    """One parameter's gradient and moments, by piece."""
+    for field, x in fields.items():
+        if (shape := getattr(x, "shape", None)) != view.shape:
+            what = "the gradient" if field == "grad" else f"state.{field}"
             raise ValueError(
-                f"{plan.name}: the gradient at {view.name!r} has shape {grads[view.name].shape}, "
-                f"but init saw {view.shape}. Call init with the parameters that are being trained."
+                f"{plan.name}: {what} at {view.name!r} has shape {shape}, but init saw "
+                f"{view.shape}. Call init with the parameters that are being trained. {MIGRATE}"
             )
-    if hasattr(state, "factors"):
-        count, stored = sum(view.stack_shape[0] for view in views), state.factors.get(key)
-        if stored is None or any(len(x) != count for x in jax.tree.leaves(stored)):
-            raise ValueError(
-                f"{plan.name}: the state has no factors for {count} matrices of {key}. Use the "
-                "routing and the block size that the state was made with."
-            )
+    if not view.parts:
+        return {view.name: fields}
+    parts = {field: jax.lax.split(x, view.parts, view.outputs[0]) for field, x in fields.items()}
+    return {p.name: {f: x[i] for f, x in parts.items()} for i, p in enumerate(view.pieces)}
 
 
-def _run_stack(
-    plan: _Plan,
-    views: list[View],
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _apply(
+    rule: Rule,
+    options: Options,
     state_type: Any,
-    old: dict[str, dict[str, jax.Array]],
+    team: meshes.Team,
+    batch: batches.Fields,
     factors: Tree,
-    count: jax.Array | None,
-    hyper: dict[str, Any],
-) -> tuple[dict[str, dict[str, jax.Array]], Tree]:
-    dtype = dtypes.wide(views[0].dtype, *(grad.dtype for grad in old["grad"].values()))
-
-    def stack(leaves: dict[str, jax.Array]) -> jax.Array:
-        leaves = load(leaves, dtype, "free")
-        idle = functools.partial(jnp.zeros, dtype=next(iter(leaves.values())).dtype)
-        return jnp.concatenate(
-            [v.stack(leaves[v.name]) if v.name in leaves else idle(v.stack_shape) for v in views]
+    common: tuple,
+) -> tuple[batches.Fields, Tree]:
+    """The rule on one batch. It is traced once for each shape of batch."""
+    count, hyper = common
+    fields = batch | {"factors": factors, "count": count}
+    state = state_type(*(fields[name] for name in getattr(state_type, "_fields", ())))
+    if "matmul" in inspect.signature(rule).parameters:
+        hyper = hyper | {"matmul": SharedProduct(team)}
+    update, changed = rule(batch["grad"], state, **dict(options), **hyper)
+    new = {name: changed.get(name, old) for name, old in batch.items()} | {"grad": update}
+    new = new, changed.get("factors", factors)
+    if (shapes := jax.tree.map(jnp.shape, new)) != (
+        old := jax.tree.map(jnp.shape, (batch, factors))
+    ):
+        raise ValueError(
+            f"{rule.__name__} must return arrays in the shapes that it was given, {old}, but it "
+            f"returned {shapes}."
         )
-
-    def apply(stacks: dict[str, Any], factors: Tree, common: tuple) -> tuple[dict[str, Any], Tree]:
-        fields = stacks | {"factors": factors, "count": common[0]}
-        state = state_type(*(fields[name] for name in state_type._fields))
-        update, changed = plan.rule(stacks["grad"], state, **dict(plan.options), **common[1])
-        return {"grad": update} | {name: changed[name] for name in plan.slots}, changed.get(
-            "factors"
-        )
-
-    stacks = {field: stack(leaves) for field, leaves in old.items()}
-    stacks["grad"] = dtypes.cast(stacks["grad"], dtype)
-    stacks, wide = meshes.varying_like((stacks, load(factors, dtype, "free")), stacks["grad"])
-    hyper = jax.tree.map(lambda x: hyperparameters.for_leaves(x, dtype), hyper)
-    results, new_factors = meshes.divided(apply, stacks, wide, (count, hyper))
-
-    sizes = [view.stack_shape[0] for view in views]
-    new = {}
-    for field, leaves in old.items():
-        parts = zip(views, jax.lax.split(results[field], sizes), strict=True)
-        new[field] = {view.name: view.unstack(x) for view, x in parts if view.name in leaves}
-    is_active = np.repeat([view.name in old["grad"] for view in views], sizes)
-
-    def unless_idle(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(is_active.reshape(-1, *[1] * (new.ndim - 1)), new, old)
-
-    new_factors = store(new_factors, factors)
-    if not is_active.all():
-        new_factors = jax.tree.map(unless_idle, new_factors, factors)
-    return jax.tree.map(meshes.placed_like, (store(new, old), new_factors), (old, factors))
+    return new

@@ -59,7 +59,7 @@ def state_shardings(tx: GradientTransformation, params: Params) -> Tree:
 
     def place(path: Any, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         if ownership.is_stacked(path):
-            return NamedSharding(mesh, _spread(leaf.shape, mesh))
+            return NamedSharding(mesh, meshes.spread(leaf.shape, mesh, mesh.axis_names))
         param = arrays.get(ownership.owner(path, leaf.ndim, shapes))  # type: ignore[arg-type]
         if not isinstance(getattr(param, "sharding", None), NamedSharding):
             return NamedSharding(mesh, PartitionSpec())
@@ -91,14 +91,3 @@ def _take(size: int, sizes: list[int], spec: list[Any]) -> Any:
     position = sizes.index(size)
     del sizes[position]
     return spec.pop(position)
-
-
-def _spread(shape: tuple[int, ...], mesh: Any) -> PartitionSpec:
-    """Each axis of the mesh splits the first axis that it can, which keeps matrices whole."""
-    left, spec = list(shape), [[] for _ in shape]  # type: ignore[var-annotated]
-    for name, devices in mesh.shape.items():
-        axis = next((i for i, size in enumerate(left) if size % devices == 0), None)
-        if axis is not None:
-            left[axis] //= devices
-            spec[axis].append(name)
-    return PartitionSpec(*(tuple(names) or None for names in spec))

@@ -53,6 +53,12 @@ class View:
         rows, columns = (-(-side // cut) for side, cut in zip(self.sides, self.cuts, strict=True))
         return math.prod(self.shape) // math.prod(self.sides) * math.prod(self.cuts), rows, columns
 
+    @property
+    def is_copied_by_slices(self) -> bool:
+        """Whether `stack` has to move entries, and can do so for one layer after another."""
+        moves = self.cuts != (1, 1) or self.order != tuple(range(len(self.shape)))
+        return moves and len(self.inputs + self.outputs) < len(self.shape)
+
     def stack(self, x: jax.Array) -> jax.Array:
         """The blocks, all of one shape. The last on each side is filled up with zeros."""
         x = x.transpose(self.order).reshape(-1, *self.sides)

@@ -25,8 +25,8 @@ from mylib._core.types import (
 from mylib._engine import shared, staging
 from mylib._engine.matrices import matrixwise
 from mylib._engine.views import View
-from mylib.linalg._matrices import adjoint, unit_scaled
-from mylib.linalg.polar import newton_schulz, orthogonalize
+from mylib.linalg._matrices import SharedProduct, adjoint, unit_scaled
+from mylib.linalg.polar import newton_schulz, polar_express
 from mylib.optimizers.adam import adamw
 from mylib.optimizers.matrix.muon import momentum
 from mylib.optimizers.matrix.routed import routed
@@ -54,25 +54,32 @@ class MuonState(NamedTuple):
 
 
 def _muon(
-    grad: jax.Array, state: EmptyState, *, steps: int, ns_coeffs: Any, adaptive: bool, aol: bool
+    grad: jax.Array,
+    state: EmptyState,
+    *,
+    matmul: SharedProduct,
+    steps: int,
+    ns_coeffs: Any,
+    adaptive: bool,
+    aol: bool,
 ) -> tuple[jax.Array, dict]:
-    start = _almost_orthogonal(grad) if aol else grad
+    start = _almost_orthogonal(grad, matmul) if aol else grad
     if ns_coeffs is None:
-        direction = orthogonalize(start, max(steps - 1, 1))
+        direction = polar_express(start, max(steps - 1, 1), matmul)
     else:
         rows = jnp.broadcast_to(ns_coeffs, (steps, 3)) if ns_coeffs.ndim == 1 else ns_coeffs[:steps]
-        direction = newton_schulz(start, [tuple(row) for row in rows], tight=False)
+        direction = newton_schulz(start, [tuple(row) for row in rows], matmul, tight=False)
     if adaptive:
         direction *= jnp.sum((grad.conj() * direction).real, axis=(1, 2), keepdims=True)
     return direction, {}
 
 
-def _almost_orthogonal(x: jax.Array) -> jax.Array:
+def _almost_orthogonal(x: jax.Array, matmul: SharedProduct) -> jax.Array:
     """Rescales along the shorter side. Prach and Lampert, 2022, arXiv:2208.03160."""
     if x.shape[1] > x.shape[2]:
-        return _almost_orthogonal(x.mT).mT
+        return _almost_orthogonal(x.mT, matmul).mT
     x = unit_scaled(x)
-    return x * jax.lax.rsqrt(nonzero(jnp.abs(x @ adjoint(x)).sum(axis=2, keepdims=True)))
+    return x * jax.lax.rsqrt(nonzero(jnp.abs(matmul(x, adjoint(x))).sum(axis=2, keepdims=True)))
 
 
 def _scale_by_shape(
@@ -103,7 +110,7 @@ def _direction(
         )
     own = _own_coefficients(ns_coeffs, ns_steps)
     record = shared(_JORDAN if own is None else own, jnp.float32)
-    mean = momentum(beta, nesterov, mu_dtype, MuonState, ns_coeffs=record)
+    mean = momentum(beta, nesterov, eps, mu_dtype, MuonState, ns_coeffs=record)
     options = dict(steps=int(ns_steps), adaptive=bool(adaptive), aol=preconditioning == "aol")
 
     def with_views(find: Callable[[Params], tuple[View, ...]]) -> GradientTransformationExtraArgs:
@@ -181,7 +188,7 @@ def scale_by_muon(
         `a s + b s**3 + c s**5`. The default and the named sets stand for `linalg.orthogonalize`.
       ns_steps: The number of polynomials. `orthogonalize` needs, and takes, one fewer.
       beta: The decay of the momentum.
-      eps: Has no effect, as the result does not depend on the gradient's scale.
+      eps: Momentum below this is dropped where the gradient is zero, so that a matrix can rest.
       mu_dtype: The dtype to store the momentum in.
       nesterov: Look one step ahead with the momentum.
       adaptive: Multiply by the momentum's nuclear norm.

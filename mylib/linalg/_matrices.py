@@ -1,5 +1,6 @@
 """What the matrix primitives share: exact products, and running over a batch."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -7,6 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from mylib._core.meshes import Team
 
 # Before 0.11, a batched LAPACK call waits for the thread pool that it occupies. A few at once hang.
 _BATCHED_LAPACK_HANGS = jax.__version_info__ < (0, 11)
@@ -20,6 +23,20 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     if is_many_and_tiny(a) and is_many_and_tiny(b):
         return total(a[..., :, i, None] * b[..., None, i, :] for i in range(a.shape[-1]))
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedProduct:
+    """A matrix product, of which each device of a team computes some rows."""
+
+    team: Team = dataclasses.field(default_factory=Team)
+    multiply: Callable[[jax.Array, jax.Array], jax.Array] = matmul
+
+    def __call__(self, *factors: jax.Array) -> jax.Array:
+        """The product of two or more stacks of matrices, from left to right."""
+        return self.team.by_rows(
+            lambda rows: functools.reduce(self.multiply, factors[1:], rows), factors[0]
+        )
 
 
 def adjoint(a: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """The polar factor of a matrix, by matrix products alone."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 from mylib._core import checks, meshes
 from mylib._core.moments import abs_square
 from mylib.linalg import _polar_express
-from mylib.linalg._matrices import adjoint, matmul, total, unit_scaled
+from mylib.linalg._matrices import SharedProduct, adjoint, total, unit_scaled
 from mylib.linalg._polar_express import Polynomial
 from mylib.linalg._primitive import as_matrices, to_float
 
@@ -29,6 +30,10 @@ _SMALL = 64
 _LARGE = 256
 # Thinner strips, or more of them, lose more speed than they save work.
 _THINNEST_STRIP, _MOST_STRIPS = 128, 4
+# Values of `jax.default_matmul_precision`.
+_NOTHING_ASKED = (None, "default", "bfloat16")
+_FLOAT32_ASKED = ("highest", "float32", "F32_F32_F32")
+_ON_ONE_DEVICE = SharedProduct()
 
 
 def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
@@ -36,11 +41,14 @@ def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
 
     Four steps bring each singular value above 1/500 of the norm to within 20% of 1, five steps
     those above 1/1000 to within 4%, and seven to within 0.1%. Zeros stay zero. On a GPU or TPU
-    the products are in bfloat16, unless `jax.default_matmul_precision("highest")` is in force.
+    the products are in bfloat16, unless `jax.default_matmul_precision` asks for something else.
 
     Args:
       a: Matrices of shape (..., m, n).
       steps: How many Polar Express polynomials to apply (Amsel et al., 2025, arXiv:2505.16932).
+
+    Returns:
+      Matrices of the same shape and dtype, or in float32 for integers.
 
     >>> mylib.linalg.orthogonalize(jnp.array([[0.0, 3e20], [-1e19, 0.0]]), steps=7).round(3) + 0
     Array([[ 0.,  1.],
@@ -53,11 +61,18 @@ def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _orthogonalize(a: jax.Array, steps: int) -> jax.Array:
     wide, restore = to_float(a)
-    iterate = functools.partial(newton_schulz, polynomials=_polar_express.polynomials(steps))
+    iterate = functools.partial(polar_express, steps=steps)
     return restore(meshes.automatically(iterate, wide, like=wide))
 
 
-def newton_schulz(a: jax.Array, polynomials: Sequence[Polynomial], tight: bool = True) -> jax.Array:
+def polar_express(a: jax.Array, steps: int, matmul: SharedProduct = _ON_ONE_DEVICE) -> jax.Array:
+    """`orthogonalize` for a matrix rule, whose input is checked, widened and placed already."""
+    return newton_schulz(a, _polar_express.polynomials(steps), matmul)
+
+
+def newton_schulz(
+    a: jax.Array, polynomials: Sequence[Polynomial], matmul: SharedProduct, tight: bool = True
+) -> jax.Array:
     """Applies odd polynomials to the singular values, after dividing them by a bound.
 
     The bound is their 8-norm, which the first step's products give, or if not `tight` their 2-norm.
@@ -65,7 +80,7 @@ def newton_schulz(a: jax.Array, polynomials: Sequence[Polynomial], tight: bool =
     if a.size == 0:
         return a
     if a.shape[-2] > a.shape[-1]:
-        return newton_schulz(a.mT, polynomials, tight).mT
+        return newton_schulz(a.mT, polynomials, matmul, tight).mT
     rows, columns = a.shape[-2:]
     iterate = functools.partial(_iterate, polynomials=polynomials, tight=tight)
     on_one_gram = _STEPS_ON_ONE_GRAM if len(polynomials) <= _STEPS_ON_ONE_GRAM else 2
@@ -80,16 +95,14 @@ def newton_schulz(a: jax.Array, polynomials: Sequence[Polynomial], tight: bool =
         return jax.lax.map(run, a.reshape(-1, rows, columns)).reshape(a.shape)
 
     def on_accelerator(a: jax.Array) -> jax.Array:
-        if a.dtype != jnp.float32 or _is_precision_asked_for():
+        asked = jax.default_matmul_precision.value
+        if a.dtype != jnp.float32 or asked in _FLOAT32_ASKED:
             return iterate(matmul, 1, on_one_gram, a)
-        # The Gram matrix squares the condition number, which bfloat16 can bear for one step only.
-        return iterate(_in_bfloat16, 1, 1, a)
+        # The Gram matrix squares the condition number, which rounding bears for one step only.
+        rounded = _in_bfloat16 if asked in _NOTHING_ASKED else jnp.matmul
+        return iterate(dataclasses.replace(matmul, multiply=rounded), 1, 1, a)
 
     return jax.lax.platform_dependent(a, cpu=on_cpu, default=on_accelerator)
-
-
-def _is_precision_asked_for() -> bool:
-    return jax.default_matmul_precision.value in ("highest", "float32")
 
 
 def _in_bfloat16(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -109,7 +109,8 @@ def map_params(
     def visit(marker: Any, part: Any) -> Any:
         if is_params(marker):
             return jax.tree.map(f, part, *rest, is_leaf=is_leaf)
-        return part if transform_non_params is None else transform_non_params(part)
+        # One leaf stands for all of a matrix optimizer's factors.
+        return jax.tree.map(transform_non_params or (lambda x: x), part, is_leaf=is_leaf)
 
     return jax.tree.map(visit, outline, state, is_leaf=is_params)
 

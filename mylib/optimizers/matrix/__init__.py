@@ -1,5 +1,6 @@
 """Optimizers that treat a layer's weights as a matrix, and give other parameters to Adam."""
 
+from mylib.optimizers.matrix.kl_soap import kl_soap, scale_by_kl_soap
 from mylib.optimizers.matrix.kron import ScaleByKronState, kron, scale_by_kron
 from mylib.optimizers.matrix.muon import (
     MomentumState,
@@ -10,13 +11,7 @@ from mylib.optimizers.matrix.muon import (
     scale_by_normuon,
 )
 from mylib.optimizers.matrix.shampoo import ScaleByShampooState, scale_by_shampoo, shampoo
-from mylib.optimizers.matrix.soap import (
-    ScaleBySoapState,
-    kl_soap,
-    scale_by_kl_soap,
-    scale_by_soap,
-    soap,
-)
+from mylib.optimizers.matrix.soap import ScaleBySoapState, scale_by_soap, soap
 from mylib.optimizers.matrix.tuned_muon import tuned_muon
 
 __all__ = [

@@ -65,7 +65,7 @@ def tuned_muon(
     (Array(-2., dtype=float32), Array(-0.5, dtype=float32))
     """
     checks.non_negative(embedding_scale=1 if embedding_scale is None else embedding_scale)
-    muon = orthogonalized_momentum(b1, nesterov, steps, mu_dtype)
+    muon = orthogonalized_momentum(b1, nesterov, eps, steps, mu_dtype)
     adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
     tables = chain(adam, leafwise(_embedding_scale, factor=embedding_scale))
     if mask is not None:
