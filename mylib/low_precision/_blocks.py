@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -59,20 +60,25 @@ def grid_shape(shape: Shape) -> Shape:
     return tuple(-(-size // side) for size, side in zip(shape, block_shape(shape), strict=True))
 
 
-def cut(x: jax.Array) -> jax.Array:
-    """Splits each axis in two: which block, and where in it. Short blocks are filled with 0."""
-    sides = list(zip(grid_shape(x.shape), block_shape(x.shape), strict=True))
-    fill = [(0, tiles * side - size) for (tiles, side), size in zip(sides, x.shape, strict=True)]
-    x = jnp.pad(x, fill) if any(after for _, after in fill) else x
-    return x.reshape([size for pair in sides for size in pair])
+def _cut_shape(shape: Shape) -> Shape:
+    """Each axis as two: which block, and where in it."""
+    return tuple(
+        n for pair in zip(grid_shape(shape), block_shape(shape), strict=True) for n in pair
+    )
 
 
-def join(blocks: jax.Array, shape: Shape) -> jax.Array:
-    """The inverse of `cut`."""
-    whole = [math.prod(blocks.shape[i : i + 2]) for i in range(0, blocks.ndim, 2)]
-    return blocks.reshape(whole)[tuple(map(slice, shape))]
+def _filled_shape(shape: Shape) -> Shape:
+    return tuple(map(operator.mul, grid_shape(shape), block_shape(shape)))
 
 
-def inner_axes(blocks: jax.Array) -> tuple[int, ...]:
-    """The axes that run within a block."""
-    return tuple(range(1, blocks.ndim, 2))
+def maxima(x: jax.Array) -> jax.Array:
+    """The largest entry of each block of an unsigned array."""
+    fill = [(0, whole - size) for whole, size in zip(_filled_shape(x.shape), x.shape, strict=True)]
+    blocks = jnp.pad(x, fill).reshape(_cut_shape(x.shape))
+    return blocks.max(tuple(range(1, blocks.ndim, 2)))
+
+
+def spread(values: jax.Array, shape: Shape) -> jax.Array:
+    """Gives each entry its block's value. Reshaping the codes would make XLA copy them."""
+    blocks = jax.lax.broadcast_in_dim(values, _cut_shape(shape), range(0, 2 * len(shape), 2))
+    return blocks.reshape(_filled_shape(shape))[tuple(map(slice, shape))]

@@ -18,8 +18,6 @@ from mylib.low_precision._noise import bits_like
 _FINE, _COARSE = 19, 21
 _SIGN = np.uint32(1 << 31)
 _QUIET_NAN = np.uint32(0x7FC00000)
-# Added to a square that is stored negative, this gives the bits it would have with no overflow.
-_OVERFLOWED = np.uint32((126 << 23) + (1 << 31))
 
 
 class _Format(NamedTuple):
@@ -42,34 +40,27 @@ def encode(x: jax.Array, dtype: np.dtype, seed: jax.Array | None) -> tuple[jax.A
     With a seed the rounding is unbiased, so that changes smaller than a step add up.
     """
     form = _FORMATS[np.dtype(dtype)]
-    bits = _blocks.cut(jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32))
-    size = bits & ~_SIGN
-    if dtype == np.uint8:
-        size = jnp.where((bits > _SIGN) & (size < _QUIET_NAN), bits + _OVERFLOWED, size)
-        size = jnp.where(bits & ~_SIGN >= _QUIET_NAN, _QUIET_NAN + (126 << 23), size)
-    else:
-        size = jnp.minimum(size, _QUIET_NAN)
-    scale = (size.max(_blocks.inner_axes(bits), keepdims=True) + (1 << _COARSE) - 1) >> _COARSE
-    below = (scale << _COARSE) - size
+    bits = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+    largest = jnp.minimum(_blocks.maxima(bits & ~_SIGN), _QUIET_NAN)
+    scales = (largest + (1 << _COARSE) - 1) >> _COARSE
+    size = jnp.minimum(bits & ~_SIGN, _QUIET_NAN)
+    below = _blocks.spread(scales << _COARSE, x.shape) - size
     steps = jnp.minimum(below, (below >> 2) + (form.offset >> 2))
-    noise = 1 << (_FINE - 1) if seed is None else _blocks.cut(bits_like(x, seed)) >> (32 - _FINE)
+    noise = 1 << (_FINE - 1) if seed is None else bits_like(x, seed) >> (32 - _FINE)
     codes = jnp.minimum((steps + noise) >> _FINE, form.last)
     if dtype == np.int8:
         codes = jnp.where(size == 0, form.last, codes | (bits >> 31 << 7))
-    codes = jax.lax.bitcast_convert_type(codes.astype(jnp.uint8), dtype)
-    return _blocks.join(codes, x.shape), scale.astype(jnp.uint16).squeeze(_blocks.inner_axes(bits))
+    return codes.astype(dtype), scales.astype(jnp.uint16)
 
 
 def decode(codes: jax.Array, scales: jax.Array) -> jax.Array:
     """The float32 values."""
     form = _FORMATS[codes.dtype]
-    raw = _blocks.cut(jax.lax.bitcast_convert_type(codes, jnp.uint8)).astype(jnp.uint32)
-    top = jnp.expand_dims(scales, _blocks.inner_axes(raw)).astype(jnp.uint32) << _COARSE
+    raw = codes.astype(jnp.uint32)  # This takes a mean's sign to the top bit.
+    top = _blocks.spread(scales.astype(jnp.uint32) << _COARSE, codes.shape)
     steps = raw & form.last
     below = jnp.maximum((steps << _FINE) + form.offset, steps << _COARSE) - form.offset
-    size = top - jnp.minimum(below, top)
+    bits = top - jnp.minimum(below, top)
     if codes.dtype == np.int8:
-        bits = jnp.where(steps == form.last, 0, size) | (raw >> 7 << 31)
-    else:
-        bits = jnp.where(size >= 255 << 23, size - _OVERFLOWED, size)
-    return _blocks.join(jax.lax.bitcast_convert_type(bits, jnp.float32), codes.shape)
+        bits = jnp.where(steps == form.last, 0, bits) | (raw & _SIGN)
+    return jax.lax.bitcast_convert_type(bits, jnp.float32)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, meshes, paths
 from mylib._core.compiler import opaque
@@ -19,10 +18,14 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import census, ownership, placement, staging
-from mylib._engine.slots import advance_count
+from mylib._engine import Extra, census, counter, ownership, placement, wrapper
+from mylib._engine.execution import Step
+from mylib._engine.matrices import _is_a_stand_in as is_a_stand_in
+from mylib._engine.wrappers import member
 from mylib.low_precision import _blocks, _codes
+from mylib.low_precision._derivatives import Tracked, instead_of, is_differentiated, untracked
 from mylib.low_precision._noise import scramble
+from mylib.low_precision._overwriting import in_turns
 
 _MEANS = ("mu", "trace", "m", "m1", "m2", "exp_avg", "grad_sum")
 _SQUARES = ("nu", "nu_max", "n", "e_g", "e_x", "exp_avg_sq", "sum_of_squares")
@@ -42,7 +45,7 @@ class QuantizedState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]
     inner_state: OptState
-    scales: dict[str, jax.Array]
+    scales: dict[str, Any]
 
 
 def quantized(
@@ -51,6 +54,7 @@ def quantized(
     min_size: int = 4096,
     means: Collection[str] = (),
     squares: Collection[str] = (),
+    differentiable: bool = False,
 ) -> GradientTransformationExtraArgs:
     """Stores `tx`'s large moments in a byte an entry, with a scale for each block of 64.
 
@@ -63,6 +67,12 @@ def quantized(
       min_size: Arrays with fewer entries are left alone.
       means: More names of fields that average gradients, for an optimizer of your own.
       squares: More names of fields that average or sum squares.
+      differentiable: Keeps float32 zeros beside each moment, which cost what was saved, to carry
+        derivatives from step to step. Meta-gradients need it if they pass through `jit`, `scan` or
+        `cond` on their way to `update`. Otherwise the zeros are added when they are needed.
+
+    Returns:
+      The transformation. Its state is a `QuantizedState`.
 
     >>> state = mylib.quantized(mylib.adam(1e-3)).init(jnp.zeros((64, 128)))
     >>> state.inner_state[0].nu.dtype, state.scales["0/nu"].shape
@@ -74,23 +84,35 @@ def quantized(
     kinds |= dict.fromkeys([*_SQUARES, *_names(squares)], np.uint8)
 
     def first_state(params: Params) -> OptState:
-        state = tx.init(params)
-        count = jnp.zeros((), jnp.int32)
-        chosen = _choose(state, kinds, max(min_size, _blocks.BLOCK_SIZE))
+        state = member(tx).init(params)
+        chosen = _choose(state, params, kinds, max(min_size, _blocks.BLOCK_SIZE))
         _report(state, chosen, params)
-        return QuantizedState(count, *_encode(state, chosen, None))
+        return _encode(state, chosen, None, differentiable)
 
     def init(params: Params) -> OptState:
-        return placement.compiled_init(GradientTransformation(first_state, tx.update), params)
+        state = placement.compiled_init(GradientTransformation(first_state, tx.update), params)
+        return state._replace(scales=np.zeros(())) if is_a_stand_in(params) else state
 
-    def bind(updates: Updates, state: OptState, bind_member: staging.BindMember) -> staging.Step:
-        staging.require_state("quantized", QuantizedState, state)
-        outline = _map_named(
-            lambda codes, _: jax.ShapeDtypeStruct(codes.shape, jnp.float32), *state[1:]
-        )
-        return Partial(_step, bind_member(tx, updates, outline))
+    coded = wrapper(
+        _quantized, QuantizedState(counter(), tx, init), kind="forwards", compiled=True, inner=tx
+    )._replace(init=init)
+    return wrapper(_with_room_for_derivatives, coded, kind="forwards", inner=coded)
 
-    return staging.composite(init, [tx], bind)
+
+def _with_room_for_derivatives(
+    updates: Updates, state: QuantizedState, params: Params, extra: Extra, *, inner: Step
+) -> tuple[Updates, QuantizedState]:
+    if not _is_tracked(state) and is_differentiated((updates, state, params)):
+        zeros = {name: jnp.zeros_like(x, jnp.float32) for name, x in _codes_of(state).items()}
+        state = state._replace(scales=jax.tree.map(Tracked, state.scales, zeros))
+    return inner(updates, state, params, **extra)
+
+
+def _quantized(
+    updates: Updates, state: QuantizedState, params: Params, extra: Extra, *, inner: Step
+) -> tuple[Updates, QuantizedState]:
+    updates, new = inner(updates, _decode(state), params, **extra)
+    return in_turns(updates, _encode_like(state, new, state.count))
 
 
 def quantize_state(state: OptState, like: OptState) -> OptState:
@@ -102,10 +124,7 @@ def quantize_state(state: OptState, like: OptState) -> OptState:
     """
 
     def convert(target: Any, plain: Any) -> Any:
-        if not _is_quantized(target):
-            return plain
-        count = jnp.zeros((), jnp.int32)
-        return QuantizedState(count, *_encode(plain, _code_dtypes(target), None))
+        return _encode_like(target, plain, None) if _is_quantized(target) else plain
 
     parts, structure = paths.flatten(like, keep=_is_quantized)
     plain = paths.align(structure, state, names=("like", "state"))
@@ -130,11 +149,16 @@ def _is_quantized(node: Any) -> bool:
     return isinstance(node, QuantizedState)
 
 
-def _choose(state: OptState, kinds: Mapping[str, Any], min_size: int) -> dict[str, np.dtype]:
+def _choose(
+    state: OptState, params: Params, kinds: Mapping[str, Any], min_size: int
+) -> dict[str, np.dtype]:
     """The dtype of the codes for each array that is to have them, by name."""
 
+    in_params = set()  # The parameters may be NamedTuples too, whose fields say nothing.
+    jax.tree.leaves(params, is_leaf=lambda node: in_params.add(type(node)) or False)
+
     def is_record(node: Any) -> bool:
-        return isinstance(node, tuple) and hasattr(node, "_fields")
+        return isinstance(node, tuple) and hasattr(node, "_fields") and type(node) not in in_params
 
     def visit(prefix: tuple, tree: Any, kind: Any) -> None:
         for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_record):
@@ -142,7 +166,6 @@ def _choose(state: OptState, kinds: Mapping[str, Any], min_size: int) -> dict[st
             if is_record(node):
                 own = {**kinds, **_EXCEPTIONS.get(type(node).__name__, {})}
                 for field, value in zip(node._fields, node, strict=True):
-                    # The parameters may be records too, whose fields say nothing.
                     visit((*place, jax.tree_util.GetAttrKey(field)), value, kind or own.get(field))
             elif kind and _is_worth_it(node, min_size) and not ownership.is_stacked(place):
                 chosen[paths.name_of(place)] = np.dtype(kind)
@@ -168,56 +191,60 @@ def _is_worth_it(leaf: Any, min_size: int) -> bool:
     return getattr(leaf, "dtype", np.dtype(object)) in narrow and leaf.size >= min_size
 
 
-def _code_dtypes(state: QuantizedState) -> dict[str, np.dtype]:
+def _is_tracked(state: QuantizedState) -> bool:
+    return any(isinstance(scales, Tracked) for scales in state.scales.values())
+
+
+def _codes_of(state: QuantizedState) -> dict[str, jax.Array]:
     index, leaves, _ = paths.flatten_by_name(state.inner_state)
-    return {name: leaves[index[name]].dtype for name in state.scales}
-
-
-def _map_named(function: Any, tree: OptState, named: Mapping[str, Any]) -> OptState:
-    index, leaves, structure = paths.flatten_by_name(tree)
-    for name, value in named.items():
-        leaves[index[name]] = function(leaves[index[name]], value)
-    return structure.unflatten(leaves)
+    return {name: leaves[index[name]] for name in state.scales}
 
 
 def _decode(state: QuantizedState) -> OptState:
-    return _map_named(_decode_leaf, state.inner_state, state.scales)
+    index, leaves, structure = paths.flatten_by_name(state.inner_state)
+    for name, scales in state.scales.items():
+        leaves[index[name]] = _decode_leaf(leaves[index[name]], scales)
+    return structure.unflatten(leaves)
+
+
+def _encode_like(like: QuantizedState, state: OptState, count: jax.Array | None) -> QuantizedState:
+    chosen = {name: codes.dtype for name, codes in _codes_of(like).items()}
+    return _encode(state, chosen, count, _is_tracked(like))
 
 
 def _encode(
-    state: OptState, chosen: Mapping[str, np.dtype], count: jax.Array | None
-) -> tuple[OptState, dict[str, jax.Array]]:
+    state: OptState, chosen: Mapping[str, np.dtype], count: jax.Array | None, is_tracked: bool
+) -> QuantizedState:
+    """Rounds at random, as seeded by `count`. Without one it rounds to nearest, for step 0."""
     index, leaves, structure = paths.flatten_by_name(state)
-    scales = {}
+    scales: dict[str, Any] = {}
     for name, dtype in chosen.items():
-        salt = np.uint32(zlib.crc32(name.encode()))
-        leaves[index[name]], scales[name] = _encode_leaf(leaves[index[name]], dtype, count, salt)
-    return structure.unflatten(leaves), scales
+        x, salt = leaves[index[name]], np.uint32(zlib.crc32(name.encode()))
+        leaves[index[name]], scales[name] = _encode_leaf(x, dtype, is_tracked, count, salt)
+    count = jnp.zeros((), jnp.int32) if count is None else count
+    return QuantizedState(count, structure.unflatten(leaves), scales)
 
 
 @jax.jit
-def _decode_leaf(codes: jax.Array, scales: jax.Array) -> jax.Array:
+def _decode_leaf(codes: jax.Array, scales: jax.Array | Tracked) -> jax.Array:
+    if isinstance(scales, Tracked):
+        return _decode_leaf(codes, scales.scales) + scales.zeros
     return meshes.automatically(_codes.decode, codes, scales, like=codes)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _encode_leaf(
-    x: jax.Array, dtype: np.dtype, count: jax.Array | None, salt: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    x: jax.Array, dtype: np.dtype, is_tracked: bool, count: jax.Array | None, salt: jax.Array
+) -> tuple[jax.Array, jax.Array | Tracked]:
     seed = None if count is None else scramble(scramble(count.astype(jnp.uint32)) + salt)
     if count is None:
         x += opaque(0, x.dtype)  # XLA would take seconds to encode a constant while compiling.
-    like = x, meshes.resized(x, _blocks.grid_shape(x.shape))
-    return meshes.automatically(lambda x, seed: _codes.encode(x, dtype, seed), x, seed, like=like)
-
-
-def _step(
-    inner: staging.Step,
-    updates: Updates,
-    state: QuantizedState,
-    params: Params,
-    extra: staging.Extra,
-) -> tuple[Updates, QuantizedState]:
-    updates, new = inner(updates, _decode(state), params, extra)
-    count = advance_count(state.count)
-    return updates, QuantizedState(count, *_encode(new, _code_dtypes(state), count))
+    codes, scales = meshes.automatically(
+        lambda x, seed: _codes.encode(x, dtype, seed),
+        x if is_tracked else untracked(x),
+        seed,
+        like=(x, meshes.resized(x, _blocks.grid_shape(x.shape))),
+    )
+    if is_tracked:
+        return codes, Tracked(scales, instead_of(x, jnp.zeros_like(x, jnp.float32)))
+    return codes, scales

@@ -1,7 +1,8 @@
 """Letting half-precision weights take steps that are smaller than their spacing.
 
-Both wrappers choose each weight's next value, and emit its distance in float32. That is exact, so
-any library's `apply_updates` lands on the chosen value.
+Both wrappers choose each weight's next value and emit its distance, which the engine gives the
+weight's dtype. Any library's `apply_updates` then lands on that value. Only where a step is larger
+than the weight that it leads to can the distance need more digits, and be rounded itself.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.compiler import computed_once
@@ -20,9 +20,11 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import census, random_key, staging
-from mylib._engine.slots import advance_key
+from mylib._engine import Extra, census, random_key, wrapper
+from mylib._engine.execution import Step
+from mylib.low_precision._derivatives import instead_of
 from mylib.low_precision._noise import bits_like
+from mylib.low_precision._overwriting import in_turns
 from mylib.transforms import chain
 
 _HALVES = (jnp.bfloat16, jnp.float16)
@@ -54,14 +56,7 @@ def stochastically_rounded(
       tx: A transformation from any library.
       key: A seed or a PRNG key. Replicas of the same weights must have the same one.
     """
-    slot = random_key(key)
-    impl = _Generator(jax.random.key_impl(slot.key))
-
-    def init(params: Params) -> OptState:
-        return StochasticRoundingState(slot.create(params))
-
-    step = Partial(_round_at_random, impl)
-    return _followed_by(tx, "stochastically_rounded", StochasticRoundingState, init, step)
+    return _followed_by(tx, _stochastically_rounded, StochasticRoundingState(random_key(key)))
 
 
 def compensated(tx: GradientTransformation) -> GradientTransformationExtraArgs:
@@ -79,37 +74,32 @@ def compensated(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     >>> weight
     Array(0.5, dtype=bfloat16)
     """
-
-    def init(params: Params) -> OptState:
-        return CompensationState(
-            jax.tree.map(lambda p: jnp.zeros_like(p, jnp.int16) if _is_half(p) else None, params)
-        )
-
-    return _followed_by(tx, "compensated", CompensationState, init, Partial(_round_and_carry))
+    return _followed_by(tx, _compensated, CompensationState(_no_remainders))
 
 
 def _followed_by(
-    tx: GradientTransformation, name: str, state_type: Any, start: Any, step: staging.Step
+    tx: GradientTransformation, step: Step, state: OptState
 ) -> GradientTransformationExtraArgs:
     checks.transformation("tx", tx)
+    rounding = wrapper(step, state, kind="rounds", compiled=True)
 
     def init(params: Params) -> OptState:
-        census.report(
-            name.replace("_", " "), jax.tree.map(lambda p: p if _is_half(p) else None, params)
-        )
-        return start(params)
+        halves = jax.tree.map(lambda p: p if _is_half(p) else None, params)
+        census.report(step.__name__.replace("_", " ").strip(), halves)
+        return rounding.init(params)
 
-    def bind(updates: Updates, state: OptState) -> staging.Step:
-        staging.require_state(name, state_type, state)
-        return step
-
-    rounding = GradientTransformationExtraArgs(init, staging.StagedUpdate(bind, keeps_wide=True))
-    return chain(tx, rounding)
+    both = chain(tx, rounding._replace(init=init))
+    return wrapper(_rounded, both, kind="forwards", compiled=True, inner=both)
 
 
-@jax.tree_util.register_static
-class _Generator(str):
-    """The name of a key's generator, which stays a Python value under `jit`."""
+def _rounded(
+    updates: Updates, state: OptState, params: Params, extra: Extra, *, inner: Step
+) -> tuple[Updates, OptState]:
+    return in_turns(*inner(updates, state, params, **extra))
+
+
+def _no_remainders(params: Params) -> Updates:
+    return jax.tree.map(lambda p: jnp.zeros_like(p, jnp.int16) if _is_half(p) else None, params)
 
 
 def _is_half(leaf: Any) -> bool:
@@ -154,13 +144,10 @@ def _value(position: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where(position < 0, -size, size)
 
 
-@jax.custom_jvp
-def _instead_of(update: jax.Array, distance: jax.Array) -> jax.Array:
-    """`distance`, with the derivative of `update`, which is what it comes to on average."""
-    return distance
-
-
-_instead_of.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+def _distance(update: jax.Array, weight: jax.Array, position: jax.Array) -> jax.Array:
+    """The way to `position`, with the derivative of `update`, which it comes to on average."""
+    distance = _value(position, weight.dtype) - dtypes.widen(weight)
+    return instead_of(update, distance.astype(weight.dtype))
 
 
 @jax.jit
@@ -170,22 +157,17 @@ def _to_random_neighbour(update: jax.Array, weight: jax.Array, seed: jax.Array) 
     noise = (bits_like(old, seed) // np.uint32(2**32 // step)).astype(jnp.int32)
     # The sum is used only once, as XLA would otherwise store the update.
     position = (_position(old + update, weight.dtype) + noise) & -step
-    return _instead_of(update, _value(position, weight.dtype) - old)
+    return _distance(update, weight, position)
 
 
-def _round_at_random(
-    impl: _Generator,
-    updates: Updates,
-    state: StochasticRoundingState,
-    params: Params,
-    extra: staging.Extra,
+def _stochastically_rounded(
+    updates: Updates, state: StochasticRoundingState, params: Params, extra: Extra
 ) -> tuple[Updates, StochasticRoundingState]:
     leaves, structure, weights = _half_leaves("stochastically_rounded", updates, params)
-    kept, key = advance_key(state.rng_key, str(impl))
-    seeds = jax.random.bits(key, (len(weights),), jnp.uint32)
+    seeds = jax.random.bits(state.rng_key, (len(weights),), jnp.uint32)
     for seed, (i, weight) in zip(seeds, weights.items(), strict=True):
         leaves[i] = _to_random_neighbour(leaves[i], weight, seed)
-    return structure.unflatten(leaves), StochasticRoundingState(kept)
+    return structure.unflatten(leaves), state
 
 
 @jax.jit
@@ -201,11 +183,11 @@ def _to_nearest(
     moved = computed_once(_value(_position(old, dtype) + remainder, dtype) + update)
     exact = _position(moved, dtype)
     nearest = (exact + step // 2) & -step
-    return _instead_of(update, _value(nearest, dtype) - old), (exact - nearest).astype(jnp.int16)
+    return _distance(update, weight, nearest), (exact - nearest).astype(jnp.int16)
 
 
-def _round_and_carry(
-    updates: Updates, state: CompensationState, params: Params, extra: staging.Extra
+def _compensated(
+    updates: Updates, state: CompensationState, params: Params, extra: Extra
 ) -> tuple[Updates, CompensationState]:
     leaves, structure, weights = _half_leaves("compensated", updates, params)
     remainders = paths.align(structure, state.remainder, names=("updates", "state.remainder"))
