@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -21,24 +21,35 @@ class Entry(NamedTuple):
     stacked: Tree
 
 
-_ENTRIES: contextvars.ContextVar[list[Entry] | None] = contextvars.ContextVar(
-    "census", default=None
-)
+class Reports(NamedTuple):
+    """The rules in order, and by each parameter's name its role and what decided that."""
+
+    entries: list[Entry]
+    roles: dict[str, tuple[str, str]]
+
+
+_REPORTS: contextvars.ContextVar[Reports | None] = contextvars.ContextVar("census", default=None)
 
 
 @contextlib.contextmanager
-def taken() -> Iterator[list[Entry]]:
+def listening() -> Iterator[Reports]:
     """Collects what is reported meanwhile."""
-    entries: list[Entry] = []
-    token = _ENTRIES.set(entries)
+    reports = Reports([], {})
+    token = _REPORTS.set(reports)
     try:
-        yield entries
+        yield reports
     finally:
-        _ENTRIES.reset(token)
+        _REPORTS.reset(token)
 
 
 def report(rule: str, params: Params, views: tuple[View, ...] = (), stacked: Tree = None) -> None:
     """Says that a rule has taken the parameters, or those that have views."""
-    if (entries := _ENTRIES.get()) is not None:
+    if (reports := _REPORTS.get()) is not None:
         names = [name_of(path) for path, _ in jax.tree.leaves_with_path(params)]
-        entries.append(Entry(rule, [view.name for view in views] or names, views, stacked))
+        reports.entries.append(Entry(rule, [view.name for view in views] or names, views, stacked))
+
+
+def report_roles(roles: Mapping[str, tuple[str, str]]) -> None:
+    """Says what routing made of some parameters."""
+    if (reports := _REPORTS.get()) is not None:
+        reports.roles.update(roles)

@@ -1,8 +1,8 @@
-"""Works out each parameter's rules and share of the state, from shapes alone."""
+"""Works out each parameter's role, rules and share of the state, from shapes alone."""
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,45 +13,78 @@ from mylib._core.types import GradientTransformation, OptState, Params, Tree
 from mylib._engine import census, ownership, placement
 from mylib._engine.views import View
 from mylib._inspection.table import Description, Row
+from mylib._inspection.temporaries import temporary_bytes
+from mylib.routing import default
 
 # Every parameter of nearly every optimizer gets these, so they would only widen the table.
 _UNINFORMATIVE = {"identity", "scale"}
 
 
-def describe(tx: GradientTransformation, params: Params) -> Description:
-    """A table of each parameter's shape, rules, matrix view and bytes of state.
+def describe(
+    tx: GradientTransformation,
+    params: Params,
+    *,
+    temporaries: bool = False,
+    extra_args: Mapping[str, Any] | None = None,
+) -> Description:
+    """A table of each parameter's role, rules, matrix view and bytes of state.
 
-    It allocates nothing, and `params` may come from `jax.eval_shape`. For another library's
-    transformation it has the bytes but not the rules.
+    It allocates nothing. For another library's transformation it has the bytes but not the rules.
 
-    >>> mylib.describe(mylib.muon(1e-3), {"kernel": jnp.ones((3, 3, 4, 8)), "bias": jnp.ones(8)})
-    Parameter  Shape         Rule                          Matrix view  State bytes
-    bias       (8,)          adam, weight decay                                  64
-    kernel     (3, 3, 4, 8)  momentum, muon, weight decay  36 x 8             1,152
-    (shared)                                                                      4
-    Total      296           4.12 bytes a parameter                           1,220
-    """
+    Args:
+      tx: A transformation.
+      params: The parameters, as arrays or from `jax.eval_shape`.
+      temporaries: Whether to compile `update` and `apply_updates`, with the parameters and the
+        state donated, and report the memory that the step needs beyond its arguments. That is for
+        the default backend, and for each device if the parameters are on a mesh.
+      extra_args: What that step gives `update` by keyword, if it needs more, such as `value`.
+
+    Returns:
+      A description that prints as a table, with repeated layers folded into one line. Its `rows`
+      has a row for each parameter, with a `path`, `shape`, `rules`, `matrix_view`, `state_bytes`,
+      `role` and `reason`. Its totals are `parameters`, `state_bytes` and `temporary_bytes`.
+
+    >>> layer = {"kernel": jnp.ones((3, 3, 8, 8)), "bias": jnp.ones(8)}
+    >>> mylib.describe(mylib.scale_by_muon(), {"conv_0": layer, "conv_1": layer})
+    Parameter           Shape         Role    Decided by  Rule                    Matrix view  State bytes
+    conv_{0..1}/bias    (8,)          other   shape       adam                                         128
+    conv_{0..1}/kernel  (3, 3, 8, 8)  matrix  bias        momentum, muon          72 x 8             4,608
+    (shared)                                                                                             4
+    Total               1,168                             4.06 bytes a parameter                     4,740
+    """  # noqa: E501
     checks.transformation("tx", tx)
     index, leaves, _ = paths.flatten_by_name(params)
     shapes = {name: _shape(leaves[i]) for name, i in index.items() if dtypes.is_array(leaves[i])}
-    with census.taken() as entries:
+    with census.listening() as (entries, roles):
         state = placement.abstract_state(tx, params)
+    if not roles.keys() >= shapes.keys():
+        found = default.read(params).roles
+        roles = {name: (role.name, role.reason) for name, role in found.items()} | roles
     sizes = _bytes_by_owner(state, shapes)
     rules: dict[str, list[str]] = collections.defaultdict(list)
     views: dict[str, dict[str, View]] = collections.defaultdict(dict)
     for entry in entries:
-        for name in entry.names:
+        # The parts of a fused matrix are named as `kernel[0]` is.
+        owners = [name if name in shapes else name.rpartition("[")[0] for name in entry.names]
+        for name in dict.fromkeys(owners):
             rules[name] += [] if entry.rule in _UNINFORMATIVE else [_label(entry.rule)]
-        for view in entry.views:
-            name = view.name if view.name in shapes else view.name.rpartition("[")[0]
+        matrices, stacked = sum(view.stack_shape[0] for view in entry.views), _bytes(entry.stacked)
+        for name, view in zip(owners, entry.views, strict=False):
             views[name].setdefault(view.name, view)
-            matrices = sum(member.stack_shape[0] for member in entry.views)
-            sizes[name] += _bytes(entry.stacked) * view.stack_shape[0] // matrices
-    rows = [
-        Row(name, shape, tuple(rules[name]), _show(views[name].values()), sizes[name])
+            sizes[name] += stacked * view.stack_shape[0] // matrices
+    rows = tuple(
+        Row(
+            name,
+            shape,
+            tuple(rules[name]),
+            _show(views[name].values()),
+            sizes[name],
+            *roles.get(name, ("other", "nothing to train")),
+        )
         for name, shape in shapes.items()
-    ]
-    return Description(tuple(rows), sum(map(math.prod, shapes.values())), _bytes(state))
+    )
+    temporary = temporary_bytes(tx, params, extra_args or {}) if temporaries else None
+    return Description(rows, sum(map(math.prod, shapes.values())), _bytes(state), temporary)
 
 
 def _shape(leaf: Any) -> tuple[int, ...]:

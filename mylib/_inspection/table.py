@@ -1,20 +1,27 @@
 """The table that `describe` returns, as text and as HTML."""
 
+import collections
 import dataclasses
 import html
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_HEADINGS = ("Parameter", "Shape", "Rule", "Matrix view", "State bytes")
+_HEADINGS = ("Parameter", "Shape", "Role", "Decided by", "Rule", "Matrix view", "State bytes")
 
 
 class Row(NamedTuple):
-    """One parameter."""
+    """One parameter. `role` is "matrix", "table", "head", "tied" or "other", for `reason`."""
 
     path: str
     shape: tuple[int, ...]
     rules: tuple[str, ...]
     matrix_view: str
     state_bytes: int
+    role: str
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,22 +31,28 @@ class Description:
     rows: tuple[Row, ...]
     parameters: int
     state_bytes: int
+    temporary_bytes: int | None = None
 
-    def _cells(self) -> list[tuple[str, ...]]:
+    def _body(self) -> list[tuple[str, ...]]:
         shared = self.state_bytes - sum(row.state_bytes for row in self.rows)
-        each = f"{self.state_bytes / max(self.parameters, 1):.2f} bytes a parameter"
-        return [
-            _HEADINGS,
-            *(
-                (r.path, str(r.shape), ", ".join(r.rules), r.matrix_view, f"{r.state_bytes:,}")
-                for r in self.rows
-            ),
-            ("(shared)", "", "", "", f"{shared:,}"),
-            ("Total", f"{self.parameters:,}", each, "", f"{self.state_bytes:,}"),
+        lines = [
+            (path, str(shape), role, reason, ", ".join(rules), view, f"{size:,}")
+            for path, shape, rules, view, size, role, reason in _folded(self.rows)
         ]
+        return [*lines, ("(shared)", "", "", "", "", "", f"{shared:,}")]
+
+    def _totals(self) -> list[tuple[str, ...]]:
+        def line(title: str, count: str, size: int) -> tuple[str, ...]:
+            each = f"{size / max(self.parameters, 1):.2f} bytes a parameter"
+            return title, count, "", "", each, "", f"{size:,}"
+
+        lines = [line("Total", f"{self.parameters:,}", self.state_bytes)]
+        if self.temporary_bytes is not None:
+            lines.append(line("Step's temporaries", "", self.temporary_bytes))
+        return lines
 
     def __repr__(self) -> str:
-        cells = self._cells()
+        cells = [_HEADINGS, *self._body(), *self._totals()]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join(
             "  ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])])
@@ -55,9 +68,47 @@ class Description:
             )
             return f"<tr>{''.join(cells)}</tr>"
 
-        headings, *body, total = self._cells()
         return (
-            f"<table><thead>{line(headings, 'th')}</thead>"
-            f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody>"
-            f"<tfoot>{line(total, 'th')}</tfoot></table>"
+            f"<table><thead>{line(_HEADINGS, 'th')}</thead>"
+            f"<tbody>{''.join(line(row, 'td') for row in self._body())}</tbody>"
+            f"<tfoot>{''.join(line(row, 'th') for row in self._totals())}</tfoot></table>"
         )
+
+
+def _folded(rows: Sequence[Row]) -> Iterator[Row]:
+    """One row for all that are alike but for the numbers in their paths, with their bytes added."""
+    groups: dict[tuple, list[Row]] = collections.defaultdict(list)
+    for row in rows:
+        text = tuple(re.split("[0-9]+", row.path))
+        groups[text, row._replace(path="", state_bytes=0)].append(row)
+    for (text, _), members in groups.items():
+        yield from _fold(text, members)
+
+
+def _fold(text: tuple[str, ...], rows: list[Row]) -> Iterator[Row]:
+    """`text` is what lies around the numbers. A line stands for every combination of its own."""
+    numbers = [re.findall("[0-9]+", row.path) for row in rows]
+    columns = [sorted(set(column), key=int) for column in zip(*numbers, strict=True)]
+    if math.prod(map(len, columns)) == len(rows):
+        parts = itertools.zip_longest(text, map(_numbers, columns), fillvalue="")
+        path = "".join(itertools.chain(*parts))
+        yield rows[0]._replace(path=path, state_bytes=sum(row.state_bytes for row in rows))
+        return
+    varying = (place for place, column in enumerate(columns) if len(column) > 1)
+    place = min(varying, key=lambda place: len(columns[place]))
+    for number in columns[place]:
+        yield from _fold(
+            text, [x for x, own in zip(rows, numbers, strict=True) if own[place] == number]
+        )
+
+
+def _numbers(column: list[str]) -> str:
+    """Numbers as a shell would expand them."""
+    if len(column) == 1:
+        return column[0]
+    first, second, last = int(column[0]), int(column[1]), int(column[-1])
+    step = second - first
+    is_even = step > 0 and list(map(int, column)) == list(range(first, last + 1, step))
+    if is_even and (step == 1 or len(column) > 3):
+        return f"{{{column[0]}..{column[-1]}{f'..{step}' if step > 1 else ''}}}"
+    return f"{{{','.join(column)}}}"

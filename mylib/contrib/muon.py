@@ -1,13 +1,10 @@
 """Muon behind Optax's signature, with Optax's step size and state."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
 from mylib._core import checks
@@ -22,16 +19,18 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import shared, staging
+from mylib._engine import Extra, shared, wrapper
+from mylib._engine.execution import Step
 from mylib._engine.matrices import matrixwise
 from mylib._engine.views import View
+from mylib.contrib._parts import as_matrix_axes
 from mylib.linalg._matrices import SharedProduct, adjoint, unit_scaled
 from mylib.linalg.polar import newton_schulz, polar_express
 from mylib.optimizers.adam import adamw
 from mylib.optimizers.matrix.muon import momentum
 from mylib.optimizers.matrix.routed import routed
-from mylib.routing import MatrixAxes
-from mylib.routing.deciding import views_of
+from mylib.routing import choices, stored
+from mylib.routing.choices import Routing
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 _JORDAN = (3.4445, -4.775, 2.0315)
@@ -100,7 +99,8 @@ def _direction(
     nesterov: bool,
     adaptive: bool,
     preconditioning: str,
-) -> Callable[[Callable[[Params], tuple[View, ...]]], GradientTransformationExtraArgs]:
+    routing: Routing | None = None,
+) -> GradientTransformationExtraArgs:
     checks.positive_integer(ns_steps=ns_steps)
     checks.below_one(beta=beta)
     checks.non_negative(eps=eps)
@@ -113,17 +113,18 @@ def _direction(
     mean = momentum(beta, nesterov, eps, mu_dtype, MuonState, ns_coeffs=record)
     options = dict(steps=int(ns_steps), adaptive=bool(adaptive), aol=preconditioning == "aol")
 
-    def with_views(find: Callable[[Params], tuple[View, ...]]) -> GradientTransformationExtraArgs:
-        def bind(
-            updates: Updates, state: OptState, bind_member: staging.BindMember
-        ) -> staging.Step:
-            first = bind_member(mean, updates, state)
-            polar = matrixwise(_muon, find(state.mu), options=options, ns_coeffs=own)
-            return Partial(_one_state, first, bind_member(polar, updates, EmptyState()))
-
-        return staging.composite(mean.init, [mean], bind)
-
-    return with_views
+    polar = matrixwise(_muon, (), options=options, ns_coeffs=own)
+    return wrapper(
+        _one_state,
+        mean,
+        name="muon",
+        kind="forwards",
+        compiled=True,
+        extra_arrays=("views",),
+        mean=mean,
+        polar=polar,
+        routing=choices.constant(routing),
+    )
 
 
 def _own_coefficients(ns_coeffs: Any, ns_steps: int) -> np.ndarray | jax.Array | None:
@@ -146,27 +147,19 @@ def _own_coefficients(ns_coeffs: Any, ns_steps: int) -> np.ndarray | jax.Array |
 
 
 def _one_state(
-    stateful: staging.Step,
-    stateless: staging.Step,
     updates: Updates,
-    state: OptState,
+    state: MuonState,
     params: Params,
-    extra: staging.Extra,
+    extra: Extra,
+    *,
+    mean: Step,
+    polar: Step,
+    routing: Routing | None,
 ) -> tuple[Updates, OptState]:
-    updates, state = stateful(updates, state, params, extra)
-    return stateless(updates, EmptyState(), params, extra)[0], state
-
-
-def _as_routing(numbers: MaskOrFn | None) -> MaskOrFn | None:
-    def is_entry(node: Any) -> bool:
-        return node is None or getattr(node, "_fields", None) == MuonDimensionNumbers._fields
-
-    def routing(params: Params) -> Params:
-        is_tree = any(map(is_entry, jax.tree.leaves(numbers, is_leaf=is_entry)))
-        tree = numbers if is_tree or not callable(numbers) else numbers(params)
-        return jax.tree.map(lambda x: bool(x) and MatrixAxes(*x), tree, is_leaf=is_entry)
-
-    return None if numbers is None else routing
+    """Two rules with the state of the first. Without a `routing`, the views are among `extra`."""
+    views = extra["views"] if routing is None else stored.chosen_views(state.mu, routing)
+    updates, state = mean(updates, state, params)
+    return polar(updates, EmptyState(), params, views=views)[0], state
 
 
 def scale_by_muon(
@@ -197,9 +190,9 @@ def scale_by_muon(
       weight_dimension_numbers: A tree, or a function that returns one, of `MuonDimensionNumbers`
         for matrices and None for the rest. By default all of two or more dimensions are matrices.
     """
-    routing = _as_routing(weight_dimension_numbers) or True
+    routing = as_matrix_axes(weight_dimension_numbers)
     rule = ns_coeffs, ns_steps, beta, eps, mu_dtype, nesterov, adaptive, preconditioning
-    return _direction(*rule)(functools.partial(views_of, routing=routing))
+    return _direction(*rule, True if routing is None else routing)
 
 
 def muon(
@@ -225,6 +218,7 @@ def muon(
 ) -> GradientTransformationExtraArgs:
     """`scale_by_muon` for the matrices that `mylib.muon` finds, and AdamW for the rest.
 
+    A weight whose axes the default routing cannot tell gets AdamW too, and is not refused.
     A matrix's direction is multiplied by `sqrt(max(1, outputs / inputs))`, or if `consistent_rms`
     is given by `consistent_rms * sqrt(max(inputs, outputs))`. `eps`, `mu_dtype`, `nesterov` and
     `weight_decay_mask` apply to AdamW too, and `learning_rate` unless it has its own.
@@ -236,9 +230,10 @@ def muon(
 
     def for_matrices(views: tuple[View, ...]) -> GradientTransformationExtraArgs:
         by_shape = matrixwise(_scale_by_shape, views, rms=consistent_rms)
-        return chain(direction(lambda _: views), by_shape, decay, step)
+        return chain(direction, by_shape, decay, step)
 
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate
     adam = adam_b1, adam_b2, eps, adam_eps_root, mu_dtype, adam_weight_decay, weight_decay_mask
     rest = adamw(rate, *adam, nesterov=nesterov)
-    return routed(for_matrices, rest, _as_routing(muon_weight_dimension_numbers), label="muon")
+    routing = as_matrix_axes(muon_weight_dimension_numbers)
+    return routed(for_matrices, rest, routing, label="muon", refuse=False)

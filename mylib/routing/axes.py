@@ -43,8 +43,13 @@ class MatrixAxes:
         object.__setattr__(self, "outputs", _integers("outputs", outputs))
         object.__setattr__(self, "parts", sizes if np.ndim(parts) else sizes[0])
 
+    @property
+    def sides(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The inputs and the outputs."""
+        return self.inputs, self.outputs
+
     def __repr__(self) -> str:
-        inputs, outputs = (x[0] if len(x) == 1 else x for x in (self.inputs, self.outputs))
+        inputs, outputs = (x[0] if len(x) == 1 else x for x in self.sides)
         parts = "" if self.parts == 1 else f", parts={self.parts}"
         return f"MatrixAxes({inputs=}, {outputs=}{parts})"
 
@@ -60,8 +65,7 @@ def view_of(name: str, shape: tuple[int, ...], dtype: np.dtype, axes: MatrixAxes
     """A parameter as the matrices that `axes` describes, if they fit its shape."""
     rank = len(shape)
     inputs, outputs = (
-        tuple(axis + rank if axis < 0 else axis for axis in side)
-        for side in (axes.inputs, axes.outputs)
+        tuple(axis + rank if axis < 0 else axis for axis in side) for side in axes.sides
     )
     problem = f"routing has {axes} for {name!r}, of shape {shape}."
     if len({*inputs, *outputs} & set(range(rank))) != len(inputs + outputs):

@@ -1,89 +1,136 @@
-"""Decides which parameters are matrices, and along which axes."""
+"""Gives each parameter its role, from `routing` where it says, and else from the default."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import PyTreeDef
 
 from mylib._core import dtypes, paths
-from mylib._core.types import MaskOrFn, Params
-from mylib._engine import labels
+from mylib._core.types import Params
+from mylib._engine import census, labels
 from mylib._engine.views import View
-from mylib.routing.axes import MatrixAxes, view_of
-from mylib.routing.layers import Leaf, Model
+from mylib.routing import choices, default
+from mylib.routing.axes import view_of
+from mylib.routing.choices import Routing
+from mylib.routing.format_1 import ImpliedAxes
+from mylib.routing.leaves import Leaf, leaves_of
+from mylib.routing.roles import Role
+
+_MOST_LISTED = 12
 
 
-class Roles(NamedTuple):
-    """The matrices, and the names of the embeddings that are used for input only."""
+class Decision(NamedTuple):
+    """What one parameter is.
 
-    views: tuple[View, ...]
-    tables: frozenset[str]
+    Attributes:
+      leaf: The parameter.
+      role: Its role. A matrix has its axes, unless nothing shows them.
+      is_embedding: Whether it is a table, tied or not, or is added like a table's rows.
+      is_input_only: Whether it is an embedding that surely does not serve as the output layer too.
+    """
+
+    leaf: Leaf
+    role: Role
+    is_embedding: bool
+    is_input_only: bool
+
+    @property
+    def is_open(self) -> bool:
+        return self.role.name == "matrix" and self.role.axes is None
+
+    @property
+    def view(self) -> View | None:
+        if self.role.name != "matrix" or self.role.axes is None:
+            return None
+        return view_of(self.leaf.name, self.leaf.shape, self.leaf.dtype, self.role.axes)
 
 
-def views_of(params: Params, routing: MaskOrFn | None) -> tuple[View, ...]:
-    """A view of each parameter that gets a matrix rule."""
-    return roles_of(params, routing).views
+def decide(params: Params, routing: Routing | None) -> dict[str, Decision]:
+    """A decision for each floating-point parameter, by name. `describe` hears of them."""
+    leaves, model = leaves_of(params), _whole_model(params)
+    routing = choices.resolved(routing, params)
+    choices.require_effect(routing, model)
+    chosen = choices.choices_of(routing, params)
+    reading = default.read(model, {name for name, role in chosen.items() if role.name == "head"})
+    implied = ImpliedAxes(leaves)
+    decisions = {}
+    for leaf in leaves:
+        role = chosen[leaf.name]
+        if role.name == "auto":
+            found = reading.roles[leaf.name]
+            reason = f"{found.reason} ({role.reason})" if role.reason else found.reason
+            is_embedding = leaf.name in reading.embeddings
+            role = Role(found.name, found.axes, reason)
+            decisions[leaf.name] = Decision(
+                leaf, role, is_embedding, is_embedding and reading.has_own_head
+            )
+            continue
+        if role.axes is None and role.name in ("matrix", "table") and len(leaf.shape) < 2:
+            role = Role("other", None, "shape")
+        elif role.axes is None and role.name == "matrix":
+            if layout := reading.layouts.get(leaf.name):
+                role = Role("matrix", layout.axes, f"{role.reason}; axes from {layout.reason}")
+            elif role == choices.TRUE:
+                role = Role("matrix", implied.of(leaf), f"{role.reason}; axes assumed")
+        is_embedding = role.name in ("table", "tied")
+        decisions[leaf.name] = Decision(leaf, role, is_embedding, role.name == "table")
+    census.report_roles({name: (x.role.name, x.role.reason) for name, x in decisions.items()})
+    return decisions
 
 
-def roles_of(params: Params, routing: MaskOrFn | None) -> Roles:
-    """What the parameters are, as far as `routing` leaves that to their names and shapes."""
-    leaves, structure = jax.tree.flatten(params)
-    types = tuple(
-        (jnp.shape(x), dtypes.wide(jnp.result_type(x))) if dtypes.is_inexact(x) else None
-        for x in leaves
+def _whole_model(params: Params) -> Params:
+    """The tree that a mask or a partition took `params` from, if nothing has reshaped them."""
+    model = labels.whole_model(params)
+    if model is params:
+        return params
+    whole, part = ({(x.name, x.shape) for x in leaves_of(tree)} for tree in (model, params))
+    return model if part <= whole else params
+
+
+def require_axes(decisions: Mapping[str, Decision]) -> None:
+    """Refuses a model that has weights whose inputs and outputs are not known."""
+    leaves = [decision.leaf for decision in decisions.values() if decision.is_open]
+    if not leaves:
+        return
+    lines = [f"  {leaf.name or 'the root'}: {leaf.shape}" for leaf in leaves[:_MOST_LISTED]]
+    if leaves[_MOST_LISTED:]:
+        lines.append(f"  and {len(leaves) - _MOST_LISTED} more")
+    listed, axes = "\n".join(lines), "mylib.MatrixAxes(inputs=..., outputs=...)"
+    example = f"{{{leaves[0].name!r}: {axes}}}" if leaves[0].name else axes
+    raise ValueError(
+        "Names and shapes do not show which axes of these parameters are inputs, which are "
+        f"outputs, and which count separate layers:\n{listed}\nLet the model show it:\n"
+        "  routing=mylib.find_roles(loss, params, batch)\nor say it for each, as in "
+        f'routing={example}, with "other" for a parameter that is no matrix.'
     )
-    choices: tuple[Hashable, ...] = ("auto",) * len(leaves)
-    if routing is not None:
-        grouping = labels.group("routing", routing, params, _Choices((True, False, "auto")))
-        parts = zip(grouping.structure.flatten_up_to(params), grouping.labels, strict=True)
-        choices = tuple(label for part, label in parts for _ in jax.tree.leaves(part))
-    return _roles(structure, types, choices)
 
 
-class _Choices(tuple):
-    def __contains__(self, label: object) -> bool:
-        return isinstance(label, MatrixAxes) or super().__contains__(label)
+def views_of(params: Params, routing: Routing | None) -> tuple[View, ...]:
+    """A view of each parameter that is a matrix."""
+    decisions = decide(params, routing)
+    require_axes(decisions)
+    return tuple(filter(None, (decision.view for decision in decisions.values())))
+
+
+def input_axes(params: Params) -> dict[str, tuple[int, ...]]:
+    """By name, the inputs of each weight whose layout the default routing finds, heads included."""
+    return _input_axes(*signature(params))
 
 
 @functools.lru_cache(maxsize=64)
-def _roles(
-    structure: PyTreeDef,
-    types: tuple[tuple[tuple[int, ...], np.dtype] | None, ...],
-    choices: tuple[Hashable, ...],
-) -> Roles:
-    found = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    floats = [
-        # Haiku joins the names of nested modules into one key.
-        (Leaf(tuple(paths.name_of(path).split("/")), kind[0], owner), kind[1], choice)
-        for (path, _), owner, kind, choice in zip(
-            found, _owners(structure), types, choices, strict=True
-        )
-        if kind is not None
-    ]
-    model = Model([leaf for leaf, _, _ in floats])
-    views, tables = [], set()
-    for leaf, dtype, choice in floats:
-        if isinstance(choice, MatrixAxes):
-            views.append(_view(leaf, dtype, choice))
-        elif model.is_hidden_matrix(leaf) if choice == "auto" else choice and len(leaf.shape) > 1:
-            views.append(_view(leaf, dtype, model.axes(leaf)))
-        elif choice == "auto" and model.is_input_table(leaf):
-            tables.add("/".join(leaf.path))
-    return Roles(tuple(view for view in views if 0 not in view.shape), frozenset(tables))
+def _input_axes(structure: PyTreeDef, types: tuple) -> dict[str, tuple[int, ...]]:
+    reading = default.read(structure.unflatten(types))
+    layers = (name for name, role in reading.roles.items() if role.name in ("matrix", "head"))
+    return {name: reading.layouts[name].axes.inputs for name in layers if name in reading.layouts}
 
 
-def _owners(structure: PyTreeDef, owner: type | None = None) -> Iterator[type | None]:
-    node = structure.node_data()
-    if node is None:
-        yield owner
-    else:
-        for child in structure.children():
-            yield from _owners(child, node[0])
-
-
-def _view(leaf: Leaf, dtype: np.dtype, axes: MatrixAxes) -> View:
-    return view_of("/".join(leaf.path), leaf.shape, dtype, axes)
+def signature(params: Params) -> tuple[PyTreeDef, tuple]:
+    """All that routing reads of a tree, in a form that a cache can take."""
+    leaves, structure = paths.flatten(params)
+    return structure, tuple(
+        jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) if dtypes.is_inexact(x) else None
+        for x in leaves
+    )

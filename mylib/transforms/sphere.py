@@ -41,7 +41,8 @@ def hyperball(
     Args:
       tx: An optimizer. For matrices, only the direction of its updates matters.
       learning_rate: Each step's length, relative to the matrix.
-      routing: As for `scale_by_muon`.
+      routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
+        a dict from path patterns to roles or `MatrixAxes`, or a tree of those. See docs/routing.md.
     """
     checks.transformation("tx", tx)
     checks.finite_or_schedule(learning_rate=learning_rate)

@@ -11,19 +11,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas
 
 import mylib
+from tests.routing.brief import brief, shaped
 
 TOKENS = np.zeros((5,), np.int32)
-
-
-def shaped(shape):
-    return jax.ShapeDtypeStruct(shape, np.float32)
-
-
-def brief(role):
-    """A matrix as "inputs>outputs", and anything else by its name."""
-    if role.name != "matrix":
-        return role.name
-    return ">".join("".join(map(str, side)) for side in (role.axes.inputs, role.axes.outputs))
 
 
 def found(loss, shapes, /, *args, **kwargs):

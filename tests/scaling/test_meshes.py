@@ -61,8 +61,8 @@ def test_each_device_holds_its_share_of_the_state(mesh, name, layers):
 @pytest.mark.parametrize("name", ["adafactor", "soap", "quantized"])
 def test_the_state_stays_where_it_was_put(mesh, name):
     tx = {"adafactor": lambda: mylib.adafactor(0.1, 8), **FAMILIES}[name]()
-    plain = {"u": normal((3, 64, 32)), "v": normal((64, 64), seed=1)}
-    specs = {"u": P(None, "x", "y"), "v": P("y", "x")}
+    plain = {"experts": normal((3, 64, 32)), "v": normal((64, 64), seed=1)}
+    specs = {"experts": P(None, "x", "y"), "v": P("y", "x")}
     params = {k: jax.device_put(plain[k], NamedSharding(mesh, specs[k])) for k in plain}
     shardings = mylib.state_shardings(tx, params)
     first = jax.jit(tx.init, out_shardings=shardings)(params)

@@ -31,7 +31,7 @@ def test_cautious_decay_acts_only_where_the_step_does_not_oppose_it():
 def test_hyperball_moves_each_matrix_on_its_own_sphere(size):
     params = {"kernel": normal((2, 3, 4)) * np.float32([[[1]], [[5]]]), "scale": normal(4)}
     grads = [{"kernel": normal((2, 3, 4), seed=i) * size, "scale": normal(4)} for i in range(1, 9)]
-    moved = train(mylib.hyperball(mylib.sgd(0.5), 0.1), params, grads)[0]
+    moved = train(mylib.hyperball(mylib.sgd(0.5), 0.1, routing=True), params, grads)[0]
     for i, w in enumerate(precise(params["kernel"])):
         radius = norm(w)
         for g in (precise(step["kernel"][i]) for step in grads):

@@ -1,27 +1,41 @@
 """Muon, with a step size and a weight decay that suit each kind of parameter."""
 
+import functools
+
 import jax
+import jax.numpy as jnp
+from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from mylib._core import checks
+from mylib._core import checks, paths
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
     MaskOrFn,
+    Params,
     Scalar,
     ScalarOrSchedule,
+    Updates,
 )
-from mylib._engine import leafwise
+from mylib._engine import Extra, wrapper
+from mylib._engine.rules import reported
 from mylib.optimizers.adam import scale_by_adam
 from mylib.optimizers.matrix.muon import orthogonalized_momentum
 from mylib.optimizers.matrix.routed import descend, routed
+from mylib.routing.choices import Routing
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 
 def _embedding_scale(
-    grad: jax.Array, state: EmptyState, param: None, *, factor: jax.Array | None
-) -> tuple[jax.Array, dict]:
-    return grad * (grad.shape[-1] ** 0.5 if factor is None else factor), {}
+    updates: Updates, state: EmptyState, params: Params, extra: Extra, *, factor: Scalar | None
+) -> tuple[Updates, EmptyState]:
+    features = {view.name: view.sides[1] for view in extra["views"]}
+
+    def scale(path: KeyPath, update: jax.Array) -> jax.Array:
+        length = features[paths.name_of(path)] ** 0.5 if factor is None else factor
+        return update * jnp.asarray(length, update.dtype)
+
+    return jax.tree.map_with_path(scale, updates), state
 
 
 def tuned_muon(
@@ -36,27 +50,34 @@ def tuned_muon(
     nesterov: bool = True,
     steps: int = 4,
     mu_dtype: DTypeLike | None = None,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """The recommended optimizer: `muon`, with longer steps for embeddings and decay for matrices.
 
     A matrix's step is multiplied by all of a layer's inputs, and an embedding's by a single 1, so
     at one learning rate the embedding lags. Its step is therefore `sqrt(features)` times Adam's
-    (Hayou and Liu, 2025, arXiv:2506.15025). That is too long for an output layer, so it applies
-    only where the model has a separate head as large as its largest table.
+    (Hayou and Liu, 2025, arXiv:2506.15025). That is too long for an output layer, so a table that
+    may be tied takes Adam's own step. By default any may be, unless the model has a separate head
+    as large as its largest table. `find_roles` shows which are.
 
     Args:
       learning_rate: A number or a schedule. Try four to eight times AdamW's.
       b1: The decay of the momentum, which for the other parameters is Adam's.
       b2: The decay of Adam's second moment.
-      eps: Adam's.
-      weight_decay: As for `adamw`.
+      eps: Added to the denominator of the Adam step that biases, heads and embeddings take.
+      weight_decay: Each step also moves by `-learning_rate * weight_decay * params`.
       mask: True for the parameters to decay. None decays the matrices.
-      embedding_scale: A factor in place of `sqrt(features)`. For pretrained embeddings, use 1.
+      embedding_scale: A factor in place of `sqrt(features)`, for every table, tied or not. For
+        pretrained embeddings, use 1.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: For `linalg.orthogonalize`.
+      steps: The number of polynomials that `linalg.orthogonalize` applies.
       mu_dtype: The dtype to store the momentum in. By default it is float32 or better.
-      routing: As for `scale_by_muon`. An embedding that it marks False gets Adam's own step.
+      routing: Overrides which parameters are matrices and tables, and their axes: the result of
+        `find_roles`, a dict from path patterns to roles or `MatrixAxes`, or a tree of those. See
+        docs/routing.md.
+
+    Returns:
+      The optimizer. Its `update` needs the parameters.
 
     >>> grads = {"embedding": jnp.ones((3, 16)), "head": {"kernel": jnp.ones((16, 3))}}
     >>> tx = mylib.tuned_muon(0.5)
@@ -67,10 +88,18 @@ def tuned_muon(
     checks.non_negative(embedding_scale=1 if embedding_scale is None else embedding_scale)
     muon = orthogonalized_momentum(b1, nesterov, eps, steps, mu_dtype)
     adam = scale_by_adam(b1, b2, eps, mu_dtype=mu_dtype)
-    tables = chain(adam, leafwise(_embedding_scale, factor=embedding_scale))
+    longer = wrapper(
+        _embedding_scale, compiled=True, extra_arrays=["views"], factor=embedding_scale
+    )
+    by_role = functools.partial(
+        routed,
+        for_the_rest=adam,
+        routing=routing,
+        for_tables=chain(adam, reported("embedding_scale", longer)),
+        any_table=embedding_scale is not None,
+    )
     if mask is not None:
-        direction = routed(muon, adam, routing, for_tables=tables)
-        return descend(direction, learning_rate, weight_decay, mask)
+        return descend(by_role(muon), learning_rate, weight_decay, mask)
     decay = add_decayed_weights(weight_decay)
-    direction = routed(lambda views: chain(muon(views), decay), adam, routing, for_tables=tables)
+    direction = by_role(lambda views: chain(muon(views), decay))
     return chain(direction, scale_by_learning_rate(learning_rate))

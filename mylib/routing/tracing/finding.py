@@ -51,7 +51,7 @@ def find_roles(loss: Callable[..., Any], params: Params, /, *args: Any, **kwargs
             f"find_roles takes the loss function first and then the parameters, but its first "
             f"argument is a {type(loss).__name__}."
         )
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
     jaxpr, arrays = _trace(loss, params, args, kwargs)
     shapes = {
         index: array.shape
@@ -78,7 +78,8 @@ def _trace(
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
 
     def of_arrays(tracers: dict[int, jax.Array]) -> list[jax.Array]:
-        params, args, kwargs = structure.unflatten(tracers.get(i, x) for i, x in enumerate(leaves))
+        given = (tracers.get(index, leaf) for index, leaf in enumerate(leaves))
+        params, args, kwargs = jax.tree.unflatten(structure, given)
         results = jax.tree.leaves(loss(params, *args, **kwargs))
         return [result for result in results if isinstance(result, jax.Array)]
 

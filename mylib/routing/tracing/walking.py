@@ -46,11 +46,11 @@ def _results(
         arguments = operands[eqn.params["cond_nconsts"] :]
         carried = range(eqn.params["body_nconsts"], len(arguments))
         return _loop(evidence, body, arguments, carried, backward or _is_backward(eqn))
-    if (body := _called(eqn)) is not None:
+    if (called := _called(eqn)) is not None:
         backward = backward or _is_backward(eqn)
         if name == "scan":
-            return _scan(evidence, eqn, body, operands, backward)
-        return walk(evidence, body, operands, backward)
+            return _scan(evidence, eqn, called, operands, backward)
+        return walk(evidence, called, operands, backward)
 
     weights = [trail for value in operands for trail in value.weights]
     evidence.used.update(trail.leaf for trail in weights)

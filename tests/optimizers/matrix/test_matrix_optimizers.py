@@ -112,7 +112,7 @@ def test_soap_moments_follow_a_reordering_of_the_basis():
 
 @pytest.mark.parametrize("scaler", [mylib.scale_by_shampoo, mylib.scale_by_kron])
 def test_each_block_is_its_own_problem(scaler):
-    grads, tx = normal((4, 2, 8, 7)), scaler(block_size=4, damping=0.1)
+    grads, tx = normal((4, 2, 8, 7)), scaler(block_size=4, damping=0.1, routing=True)
     whole = updates_for(tx, grads)
     assert_close(whole[:, 1, 4:, :4], updates_for(tx, grads[:, 1, 4:, :4]), 1e-4)
     filled = np.pad(grads[:, 0, :4, 4:], [(0, 0), (0, 0), (0, 1)])
@@ -159,7 +159,7 @@ def test_the_decay_mask_applies_to_both_halves():
 
 def test_batched_decompositions_of_several_sizes_do_not_hang():
     params = {f"w{n}": normal((8, n, n)) for n in (96, 112, 128)}
-    tx = mylib.scale_by_soap(refresh_every=1)
+    tx = mylib.scale_by_soap(refresh_every=1, routing=True)
     update, state = jax.jit(tx.update), tx.init(params)
     for _ in range(15):
         updates, state = update(params, state)
@@ -168,7 +168,7 @@ def test_batched_decompositions_of_several_sizes_do_not_hang():
 
 def test_state_from_another_routing_is_refused():
     params = {"u": jnp.ones((2, 3, 4))}
-    state = mylib.soap(0.1).init(params)
+    state = mylib.soap(0.1, routing=True).init(params)
     with pytest.raises(ValueError, match="Use the routing"):
         mylib.soap(0.1, routing=mylib.MatrixAxes((0, 1), 2)).update(params, state, params)
 
@@ -176,7 +176,7 @@ def test_state_from_another_routing_is_refused():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (dict(routing={"w": "matrix"}), "routing has 'matrix' at 'w'"),
+        (dict(routing={"w": "dense"}), "routing has 'dense' at 'w'"),
         (dict(routing={"v": True}), "has no entry for the parameter 'w'"),
         (dict(routing=mylib.MatrixAxes(0, 2)), "for 'w', of shape (2, 2)"),
         (dict(routing=mylib.MatrixAxes(1, -1)), "no axis twice"),

@@ -1,0 +1,137 @@
+"""What a parameter's name suggests. No saved state depends on these lists."""
+
+from mylib.routing.leaves import Leaf, words_of
+
+_WEIGHTS = {"kernel", "w", "weight", "weights"}
+_BIASES = {"b", "bias", "biases", "offset"}
+_SCALES = {"scale", "scales", "gain", "gamma", "beta", "g"}
+_NORMS = {"norm", "layernorm", "layrnorm", "rmsnorm", "groupnorm", "batchnorm", "rms", "ln", "bn"}
+# The dynamics of state-space layers, and fixed frequencies.
+_DYNAMICS = {"log", "lambda", "decay", "freq", "freqs"}
+_EMBEDDINGS = {"embed", "embeds", "embedding", "embeddings", "embedder", "emb", "wte", "wpe", "cls"}
+# These name a table only as a last word, as they do not in `token_mixing` or `pos_ffn`.
+_ROWS = {"token", "tokens", "pos", "position", "positions", "table", "codebook"}
+_HEADS = {"head", "logits", "classifier", "unembed", "unembedding", "readout"}
+_LAYERS = {"dense", "linear", "layer", "layers", "fc"}
+_INTO_HEADS = {"query", "key", "value", "q", "k", "v", "qkv", "kv", "wq", "wk", "wv", "wqkv", "wkv"}
+_OUT_OF_HEADS = {"out", "output", "o", "wo", "post", "vec"}
+_STACKS = {"scan", "scanned", "stack", "stacked", "vmap", "ensemble"}
+
+ATTENTION = {"attention", "attn"}
+EXPERTS = {"expert", "experts", "exp", "moe"}
+STACKED_AXES = {"layer", "layers", "stage", "stages", *_STACKS, *EXPERTS}
+HEAD_AXES = {"head", "heads", "kv", "qkv"}
+
+
+def layer_words(leaf: Leaf) -> list[str]:
+    """The words that name a weight's layer: its module's, if its own only say that it is one."""
+    own = [word for word in leaf.words if word not in _WEIGHTS]
+    return own or leaf.module
+
+
+def is_weight(leaf: Leaf) -> bool:
+    return bool(_WEIGHTS.intersection(leaf.words))
+
+
+def is_anonymous(leaf: Leaf) -> bool:
+    """Whether only its place in a list or a tuple names it."""
+    return leaf.path[-1].isdigit()
+
+
+def is_bias(leaf: Leaf) -> bool:
+    is_named = leaf.words[:1] == ["b"] or bool(_BIASES.intersection(leaf.words[-1:]))
+    return is_named and leaf.words[0] not in _WEIGHTS
+
+
+def partner_key(leaf: Leaf) -> tuple:
+    """What a weight's name and its bias's have in common, as `W_Q` and `b_Q` or `w1` and `b1`."""
+    own = [word for word in leaf.words if word not in _WEIGHTS and word not in _BIASES]
+    return (*leaf.path[:-1], "", *own, *filter(str.isdigit, leaf.path[-1]))
+
+
+def is_norm(leaf: Leaf) -> bool:
+    """Whether it is a gain for each feature."""
+    if leaf.equinox_class:
+        return "norm" in leaf.equinox_class
+    if _SCALES.intersection(leaf.words[-1:]) and leaf.words[0] not in _WEIGHTS:
+        return True
+    layer = layer_words(leaf)
+    is_named = _NORMS.intersection(layer[:1] + layer[-1:]) and not _LAYERS.intersection(layer[-1:])
+    return bool(is_named) and "kernel" not in leaf.words and not is_bias(leaf)
+
+
+def is_dynamics(leaf: Leaf) -> bool:
+    return bool(_DYNAMICS.intersection(leaf.words)) and not is_weight(leaf)
+
+
+def is_embedding(leaf: Leaf) -> bool:
+    if leaf.equinox_class:
+        return "embedding" in leaf.equinox_class
+    layer = layer_words(leaf)
+    is_named = _EMBEDDINGS.intersection(layer) or _ROWS.intersection(layer[-1:])
+    return ("kernel" not in leaf.words and bool(is_named)) or leaf.words == ["w", "e"]
+
+
+def is_head(leaf: Leaf) -> bool:
+    layer = [word for word in layer_words(leaf) if word not in _LAYERS and word != "proj"]
+    is_named = bool(_HEADS.intersection(layer[-1:])) and layer[0] != "pre"
+    return is_named or leaf.path[-1] == "W_U"
+
+
+def is_output(leaf: Leaf) -> bool:
+    """Whether it is named as an output layer, which deep inside a model means nothing."""
+    layer = [word for word in layer_words(leaf) if word not in _LAYERS]
+    return leaf.depth <= 2 and layer in (["out"], ["output"], ["final"])
+
+
+def is_inside_head(leaf: Leaf) -> bool:
+    """Whether an enclosing module is a head, which may have hidden layers of its own."""
+    return any(_HEADS.intersection(words_of(name)[-1:]) for name in leaf.path[:-2])
+
+
+def is_under_head(leaf: Leaf) -> bool:
+    """Whether it or any module that holds it is named as a head."""
+    return any(_HEADS.intersection(words_of(name)[-1:]) for name in leaf.path[:-1])
+
+
+def is_in_module(leaf: Leaf) -> bool:
+    """Whether it is the one weight of a named module, and not a bare array."""
+    return leaf.path[-1] in _WEIGHTS and bool(leaf.module)
+
+
+def sequence_of(leaf: Leaf) -> tuple[str, ...] | None:
+    """The scope of a layer named only as one of a sequence: `Dense_2`, `fc3`, `layers/1`."""
+    layer = leaf.module or words_of(*leaf.path[-3:-2])
+    is_numbered = leaf.path[-1] in _WEIGHTS and "".join(leaf.path[-2:-1])[-1:].isdigit()
+    is_generic = layer in (["dense"], ["linear"], ["fc"], ["layers"])
+    return leaf.path[:-2] if is_numbered and is_generic else None
+
+
+def is_plain_dense(leaf: Leaf) -> bool:
+    """Whether it has the name that frameworks give to a layer with one axis on each side."""
+    return is_weight(leaf) and layer_words(leaf) in (["dense"], ["linear"])
+
+
+def is_convolution(leaf: Leaf) -> bool:
+    return bool({"conv", "convolution", "deconv", "dwconv"} & {*leaf.words, *leaf.module})
+
+
+def is_depthwise(leaf: Leaf) -> bool:
+    return bool({"depthwise", "dw", "dwconv"}.intersection(layer_words(leaf)))
+
+
+def is_into_heads(leaf: Leaf) -> bool:
+    return bool(_INTO_HEADS.intersection(layer_words(leaf)))
+
+
+def is_out_of_heads(leaf: Leaf) -> bool:
+    return bool(_OUT_OF_HEADS.intersection(layer_words(leaf)))
+
+
+def is_stack(name: str) -> bool:
+    return bool(_STACKS.intersection(words_of(name)))
+
+
+def scope_of(leaf: Leaf) -> tuple[str, ...]:
+    """The path of the module that holds a weight's layer and its fellows."""
+    return leaf.path[:-2] if set(leaf.words) <= _WEIGHTS else leaf.path[:-1]

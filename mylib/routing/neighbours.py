@@ -1,0 +1,126 @@
+"""What the parameters of a model prove about each other."""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+from mylib.routing import names
+from mylib.routing.leaves import Leaf
+
+Axes = tuple[int, ...]
+
+
+class Neighbours:
+    """A model's leaves, and what their shapes show together.
+
+    Attributes:
+      scopes: The leaves under each path.
+      partners: The other factor of each factor of a low-rank adapter.
+      biases: The bias of each weight that has one.
+      per_feature: The biases and the gains.
+      stacks: Where it is proved, the axes of a leaf that count scanned or mapped layers.
+      attention: The scopes that have queries, keys or values.
+      widths: The numbers of features that the model's norms and tables have.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self.scopes: dict[tuple[str, ...], list[Leaf]] = collections.defaultdict(list)
+        for leaf in leaves:
+            for depth in range(len(leaf.path)):
+                self.scopes[leaf.path[:depth]].append(leaf)
+        self.partners = _adapter_factors(leaves)
+        self.biases = _biases([leaf for leaf in leaves if leaf not in self.partners])
+        norms = {leaf for leaf in leaves if names.is_norm(leaf) and not self._is_layer(leaf)}
+        named = {leaf for leaf in leaves if names.is_bias(leaf)} - self.partners.keys()
+        self.per_feature = {*norms, *named, *self.biases.values()}
+        self.stacks: dict[Leaf, Axes] = {}
+        for path in sorted(self.scopes, key=len):
+            self._find_stack(path, norms)
+        for leaf in leaves:
+            if axes := [i for i, words in enumerate(leaf.axis_names) if words & names.STACKED_AXES]:
+                self.stacks[leaf] = tuple(sorted({*axes, *self.stacks.get(leaf, ())}))
+        self.attention = _attention_scopes(leaves)
+        self.widths = {
+            leaf.shape[self.own_axes(leaf)[-1]]
+            for leaf in leaves
+            if self.own_axes(leaf)
+            and (leaf in norms or names.is_embedding(leaf))
+            # A norm of queries or keys has the size of a head.
+            and not names.is_into_heads(leaf)
+            and not {"q", "k", "query", "key", "bias"}.intersection(leaf.module)
+        }
+
+    def own_axes(self, leaf: Leaf) -> list[int]:
+        """The axes of one layer's share of a leaf."""
+        return [axis for axis in range(len(leaf.shape)) if axis not in self.stacks.get(leaf, ())]
+
+    def _is_layer(self, leaf: Leaf) -> bool:
+        """A gain has its bias's shape, and a weight has more axes."""
+        return leaf in self.biases and names.is_weight(leaf)
+
+    def _find_stack(self, path: tuple[str, ...], norms: set[Leaf]) -> None:
+        """A gain or a bias has one axis of features. Any others count layers, if all have them."""
+        members = self.scopes[path]
+        if any(leaf in norms and leaf.path[:-1] == path for leaf in members):
+            # A flat dict may hold the scanned layers beside the embedding and the last norm.
+            members = [x for x in members if len(x.shape) > (1 if x in self.per_feature else 2)]
+        weights = [leaf for leaf in members if leaf not in self.per_feature]
+        vectors = [x for x in members if x in (self.per_feature if weights[1:] else norms)]
+        is_named = bool(path) and names.is_stack(path[-1])
+        count = min((len(leaf.shape) - 1 for leaf in vectors), default=int(is_named))
+        if count < 1 or max((len(leaf.shape) for leaf in weights), default=0) < count + 2:
+            return
+        options = []
+        for start in (0, 1):  # Some libraries scan over the second axis.
+            sizes = {leaf.shape[start : start + count] for leaf in members}
+            if len(sizes) == 1 and all(len(leaf.shape) >= start + count for leaf in members):
+                (size,) = sizes
+                is_features = any(leaf.shape[-1] == size[0] for leaf in weights)
+                options.append(((is_features, size) if vectors else (), start))
+        if options:
+            axes = tuple(range(min(options)[1], min(options)[1] + count))
+            self.stacks |= {x: axes for x in members if len(self.stacks.get(x, ())) < count}
+
+
+def _attention_scopes(leaves: Sequence[Leaf]) -> set[tuple[str, ...]]:
+    """A lone `v` may be anything, but not beside a `q` or an `o`."""
+    votes: dict[tuple[str, ...], int] = collections.Counter()
+    for leaf in leaves:
+        if names.is_into_heads(leaf):
+            votes[names.scope_of(leaf)] += 1 if leaf.path[-1].lower() in ("q", "k", "v") else 2
+    outs = {names.scope_of(leaf) for leaf in leaves if names.layer_words(leaf) == ["o"]}
+    return {scope for scope, count in votes.items() if count > 1 or scope in outs}
+
+
+def _adapter_factors(leaves: Sequence[Leaf]) -> dict[Leaf, Leaf]:
+    """Weights whose names differ as `lora_a` and `lora_b` do, and that share a size."""
+    halves: dict[tuple, dict[str, Leaf]] = collections.defaultdict(dict)
+    for leaf in leaves:
+        *others, last = names.layer_words(leaf) or [""]
+        if last in ("a", "b") and len(leaf.shape) > 1:
+            halves[(*names.scope_of(leaf), "", *others)][last] = leaf
+    pairs = [(x["a"], x["b"]) for x in halves.values() if len(x) == 2]
+    pairs = [
+        (a, b) for a, b in pairs if len(a.shape) - len(b.shape) != 1 or "lora" in a.name.lower()
+    ]
+    return dict(pairs) | {b: a for a, b in pairs}
+
+
+def _biases(leaves: Sequence[Leaf]) -> dict[Leaf, Leaf]:
+    """A bias is named like its weight or follows it in a list, and has some of its sizes."""
+    named = {names.partner_key(leaf): leaf for leaf in leaves if names.is_bias(leaf)}
+    pairs = [(x, named[key]) for x in leaves if (key := names.partner_key(x)) in named]
+    pairs += [
+        (leaf, following)
+        for leaf, following in itertools.pairwise(leaves)
+        if names.is_anonymous(leaf) and names.is_anonymous(following)
+        if leaf.path[:-1] == following.path[:-1] and following.shape[-1:] == leaf.shape[-1:]
+    ]
+    found: dict[Leaf, Leaf] = {}
+    taken = set()
+    for weight, bias in pairs:
+        sizes, own = (collections.Counter(n for n in x.shape if n > 1) for x in (bias, weight))
+        if bias.shape and sizes < own and own.total() > 1 and weight not in taken:
+            found[weight] = bias
+            taken.add(bias)
+    return found
