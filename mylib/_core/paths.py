@@ -1,6 +1,6 @@
 """Naming the places of a tree, and lining one tree up with another."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -19,6 +19,13 @@ def is_none(node: Any) -> bool:
 def is_hollow(node: Any) -> bool:
     """Whether a node is None, or a `MaskedNode` from any library."""
     return node is None or (isinstance(node, tuple) and not node)
+
+
+def is_stand_in(params: Tree) -> bool:
+    """`tree_map_params` shows `init` an empty node, and needs one leaf where it gives no shapes."""
+    structure: Any = jax.tree.structure(params)
+    is_plain = params is None or isinstance(params, Mapping | tuple | list)
+    return structure.num_nodes == 1 and not structure.num_leaves and not is_plain
 
 
 def flatten(tree: Tree, keep: Callable[[Any], bool] = is_none) -> tuple[list[Any], PyTreeDef]:

@@ -106,7 +106,7 @@ class _Plan:
 
 
 def _first_factors(plan: _Plan, start: Start | None, params: Params) -> Tree:
-    if _is_a_stand_in(params):
+    if paths.is_stand_in(params):
         return np.zeros(())
     index, leaves, _ = paths.flatten_by_name(params)
     owners = {piece.name: leaves[index[view.name]] for view in plan.views for piece in view.pieces}
@@ -119,13 +119,6 @@ def _first_factors(plan: _Plan, start: Start | None, params: Params) -> Tree:
         make = start and functools.partial(start, shape, members[0].dtype)
         factors[key] = make and meshes.varying_like(meshes.made_in_shares(make, param), param)
     return factors
-
-
-def _is_a_stand_in(params: Params) -> bool:
-    """`tree_map_params` shows `init` an empty node, and needs one leaf where it gives no shapes."""
-    structure = jax.tree.structure(params)
-    is_plain = params is None or isinstance(params, Mapping | tuple | list)
-    return structure.num_nodes == 1 and not structure.num_leaves and not is_plain
 
 
 def _step(

@@ -123,9 +123,9 @@ def _losses_and_gradients(
     dtype = jnp.float32 if kernel.dtype == jnp.float16 else kernel.dtype
 
     def add_chunk(sums: Inputs, index: jax.Array) -> tuple[Inputs, jax.Array]:
-        x = _features(inputs, labels, index)
-        loss = functools.partial(plan.loss, labels=_chunk(labels, index))
-        losses, pullback = jax.vjp(loss, _product(plan, "tf,fc->tc", x, kernel), options)
+        x, own = _features(inputs, labels, index), _chunk(labels, index)
+        logits = _product(plan, "tf,fc->tc", x, kernel)
+        losses, pullback = jax.vjp(lambda z, options: plan.loss(z, options, own), logits, options)
         slopes, d_options = pullback(_chunk(weights, index))
         slopes = slopes.astype(dtype)
         dx = _product(plan, "tc,fc->tf", slopes, kernel.astype(dtype))

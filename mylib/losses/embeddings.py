@@ -104,7 +104,7 @@ def triplet_margin_loss(
     With `p` for `norm_degree`, which may be infinite, `d(x, y) = (sum(|x - y|**p) + eps)**(1 / p)`.
     """
     given = dict(anchors=anchors, positives=positives, negatives=negatives)
-    (anchor, positive, negative), axes, restore = vectors(axis, "", **given)
+    (anchor, positive, negative), axes, restore = vectors(axis, "", floats, **given)
 
     def distance(other: jax.Array) -> jax.Array:
         if isinstance(norm_degree, float) and math.isinf(norm_degree):

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes, meshes
 from mylib._core.arrays import compiled, nonzero
@@ -114,7 +114,7 @@ def _check_layer(features: jax.Array, kernel: jax.Array, bias: ArrayLike | None)
         raise mismatch(dict(kernel=kernel, bias=bias), "Give each class a bias.")
 
 
-def _as_option(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
+def _as_option(name: str, value: ArrayLike, dtype: jnp.dtype) -> jax.Array:
     if name != "bias" and jnp.ndim(value):
         raise ValueError(f"{name} must be one number, but it has shape {jnp.shape(value)}.")
     return jnp.asarray(value, dtypes.wide(dtype))

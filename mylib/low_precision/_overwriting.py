@@ -1,9 +1,8 @@
 """Letting a CPU overwrite 8-bit state in place.
 
 A weight's update and its new codes both come from the old codes. XLA's CPU compiler cannot know
-which will be computed first, so it copies all the codes as the step starts. Here each group of
-weights stores its half-precision updates, and only then are its codes written and the next group
-begun.
+which will be computed first, so it copies all the codes as the step starts. These functions change
+no value, but make the new codes wait for the update.
 """
 
 import collections
@@ -18,52 +17,66 @@ from mylib._engine import ownership, turns
 from mylib.low_precision._derivatives import instead_of
 
 _GROUPS = 8
-_SMALLEST_GROUP = 2**20  # In entries. Less would add to the compile time, and save nothing much.
+_SMALLEST_GROUP = 2**20  # In entries. Less would add to the compile time, and save little.
+# Where the state of a matrix rule is. Such a rule stores its result, and takes turns by itself.
+_MATRIX_PARTS = ("inner_states/matrix/", "inner_states/muon/")
 
 
-def in_turns(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
-    """The same values, in an order that needs no copy of the codes."""
-    found, state_structure = jax.tree.flatten_with_path(state)
-    parts = [x for _, x in found]
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in parts)
-    if not is_traced or jax.default_backend() != "cpu":
-        return updates, state
+def after_matrices(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
+    """Writes each matrix's codes once its rule has run."""
     index, leaves, structure = paths.flatten_by_name(updates)
-    halves = {name: leaves[i] for name, i in index.items() if dtypes.is_half(leaves[i])}
-    codes = _codes_by_owner(found, {name: x.shape for name, x in halves.items()})
-    total = sum(x.size for x in halves.values())
-    if total <= _SMALLEST_GROUP:
-        return updates, state
-
-    def put(name: str, update: jax.Array, ready: jax.Array) -> None:
-        leaves[index[name]] = update
-        for i in codes[name]:
+    parts, state_structure = paths.flatten(state)
+    for name, places in _codes_by_owner(updates, state, of_matrices=True).items():
+        ready = turns.finished(leaves[index[name]])
+        # The update waits too, as that has read the weight that it will overwrite.
+        leaves[index[name]] = turns.after(ready, leaves[index[name]])
+        for i in places:
             parts[i] = turns.after(ready, parts[i])
-
-    with_factors = {path[:i] for path, _ in found for i, key in enumerate(path) if ownership.is_stacked((key,))}
-    own_order = [name for name, own in codes.items() if len(own) == 1 or any(found[own[0]][0][: len(r)] == r for r in with_factors)]
-    for name in own_order:
-        ready = turns.finished(halves[name])
-        put(name, turns.after(ready, halves[name]), ready)
-    groups = list(_groups({name: halves[name].size for name in codes if name not in own_order}, total))
-    ready = turns.finished(next(x for x in parts if dtypes.is_numeric(x)))
-    for names in groups:
-        ready, stored = _stored(ready, [halves[name] for name in names])
-        for name, update in zip(names, stored, strict=True):
-            put(name, update, ready)
     return structure.unflatten(leaves), state_structure.unflatten(parts)
 
 
-def _codes_by_owner(found: list, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[int]]:
+def in_turns(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
+    """For one group of half-precision updates after another, stores them and writes their codes."""
+    index, leaves, structure = paths.flatten_by_name(updates)
+    parts, state_structure = paths.flatten(state)
+    codes = _codes_by_owner(updates, state, of_matrices=False)
+    halves = {name: leaves[index[name]] for name in codes if dtypes.is_half(leaves[index[name]])}
+    groups = list(_groups({name: x.size for name, x in halves.items()}))
+    if len(groups) < 2:
+        return updates, state
+    # A step count gives a first flag that the compiler cannot foresee.
+    ready = turns.finished(next(x for x in parts if getattr(x, "dtype", None) == jnp.int32))
+    for names in groups:
+        ready, stored = _stored(ready, [halves[name] for name in names])
+        for name, update in zip(names, stored, strict=True):
+            leaves[index[name]] = update
+            for i in codes[name]:
+                parts[i] = turns.after(ready, parts[i])
+    return structure.unflatten(leaves), state_structure.unflatten(parts)
+
+
+def _codes_by_owner(updates: Updates, state: OptState, of_matrices: bool) -> dict[str, list[int]]:
+    """Which leaves of the state are each parameter's codes, if a CPU is to run enough of them."""
+    found = {
+        i: (path, x)
+        for i, (path, x) in enumerate(jax.tree.leaves_with_path(state, is_leaf=paths.is_none))
+        if isinstance(x, jax.core.Tracer) and x.dtype in (jnp.int8, jnp.uint8)
+    }
+    if jax.default_backend() != "cpu" or sum(x.size for _, x in found.values()) <= _SMALLEST_GROUP:
+        return {}
+    shapes = {paths.name_of(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(updates)}
     places = collections.defaultdict(list)
-    for i, (path, x) in enumerate(found):
-        if getattr(x, "dtype", None) in (jnp.dtype("int8"), jnp.dtype("uint8")):
-            places[ownership.owner(path, x.ndim, shapes)].append(i)
-    return {name: own for name, own in places.items() if name is not None}
+    for i, (path, x) in found.items():
+        is_matrix = any(part in paths.name_of(path) for part in _MATRIX_PARTS)
+        name = ownership.owner(path, x.ndim, shapes)
+        if name is not None and is_matrix == of_matrices:
+            places[name].append(i)
+    return places
 
 
-def _groups(sizes: Mapping[str, int], total: int) -> Iterator[list[str]]:
-    most, names, entries = max(total // _GROUPS, _SMALLEST_GROUP), [], 0
+def _groups(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    most, entries = max(sum(sizes.values()) // _GROUPS, _SMALLEST_GROUP), 0
+    names: list[str] = []
     for name, size in sizes.items():
         if names and entries + size > most:
             yield names

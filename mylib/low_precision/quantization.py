@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,12 +20,11 @@ from mylib._core.types import (
 )
 from mylib._engine import Extra, census, counter, ownership, placement, wrapper
 from mylib._engine.execution import Step
-from mylib._engine.matrices import _is_a_stand_in as is_a_stand_in
 from mylib._engine.wrappers import member
 from mylib.low_precision import _blocks, _codes
 from mylib.low_precision._derivatives import Tracked, instead_of, is_differentiated, untracked
 from mylib.low_precision._noise import scramble
-from mylib.low_precision._overwriting import in_turns
+from mylib.low_precision._overwriting import after_matrices, in_turns
 
 _MEANS = ("mu", "trace", "m", "m1", "m2", "exp_avg", "grad_sum")
 _SQUARES = ("nu", "nu_max", "n", "e_g", "e_x", "exp_avg_sq", "sum_of_squares")
@@ -91,11 +90,11 @@ def quantized(
 
     def init(params: Params) -> OptState:
         state = placement.compiled_init(GradientTransformation(first_state, tx.update), params)
-        return state._replace(scales=np.zeros(())) if is_a_stand_in(params) else state
+        return state._replace(scales=np.zeros(())) if paths.is_stand_in(params) else state
 
-    coded = wrapper(
-        _quantized, QuantizedState(counter(), tx, init), kind="forwards", compiled=True, inner=tx
-    )._replace(init=init)
+    declared = QuantizedState._make([counter(), tx, init])
+    coded = wrapper(_quantized, declared, kind="forwards", compiled=True, inner=tx)
+    coded = coded._replace(init=init)
     return wrapper(_with_room_for_derivatives, coded, kind="forwards", inner=coded)
 
 
@@ -112,7 +111,7 @@ def _quantized(
     updates: Updates, state: QuantizedState, params: Params, extra: Extra, *, inner: Step
 ) -> tuple[Updates, QuantizedState]:
     updates, new = inner(updates, _decode(state), params, **extra)
-    return in_turns(updates, _encode_like(state, new, state.count))
+    return in_turns(*after_matrices(updates, _encode_like(state, new, state.count)))
 
 
 def quantize_state(state: OptState, like: OptState) -> OptState:
@@ -154,8 +153,8 @@ def _choose(
 ) -> dict[str, np.dtype]:
     """The dtype of the codes for each array that is to have them, by name."""
 
-    in_params = set()  # The parameters may be NamedTuples too, whose fields say nothing.
-    jax.tree.leaves(params, is_leaf=lambda node: in_params.add(type(node)) or False)
+    # The parameters may be NamedTuples too, whose fields say nothing.
+    in_params = set(_node_types(jax.tree.structure(params)))
 
     def is_record(node: Any) -> bool:
         return isinstance(node, tuple) and hasattr(node, "_fields") and type(node) not in in_params
@@ -173,6 +172,13 @@ def _choose(
     chosen: dict[str, np.dtype] = {}
     visit((), state, None)
     return chosen
+
+
+def _node_types(structure: Any) -> Iterator[type]:
+    if node := structure.node_data():
+        yield node[0]
+    for child in structure.children():
+        yield from _node_types(child)
 
 
 def _report(state: OptState, chosen: Collection[str], params: Params) -> None:

@@ -49,21 +49,38 @@ def stochastically_rounded(
 ) -> GradientTransformationExtraArgs:
     """Rounds each bfloat16 or float16 weight up or down at random, so that it is right on average.
 
-    Wrap the whole optimizer. `update` needs the parameters, and its updates are float32. Zamirai
-    et al., 2020, arXiv:2010.06192.
+    Wrap the whole optimizer. `update` needs the parameters, and its updates have their dtypes.
+    Choose it over `compensated` to save that one's 2 bytes a weight. Zamirai et al., 2020,
+    arXiv:2010.06192.
 
     Args:
       tx: A transformation from any library.
       key: A seed or a PRNG key. Replicas of the same weights must have the same one.
+
+    Returns:
+      The transformation. Its state is `tx`'s and a `StochasticRoundingState`.
+
+    >>> tx = mylib.stochastically_rounded(mylib.sgd(1e-3), key=0)
+    >>> weights = jnp.ones(10_000, jnp.bfloat16)  # Their next value down is 0.996.
+    >>> updates, _ = tx.update(weights, tx.init(weights), weights)
+    >>> round(float(mylib.apply_updates(weights, updates).mean(dtype=float)), 3)
+    0.999
     """
-    return _followed_by(tx, _stochastically_rounded, StochasticRoundingState(random_key(key)))
+    state = StochasticRoundingState._make([random_key(key)])
+    return _followed_by(tx, _stochastically_rounded, state)
 
 
 def compensated(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     """Carries what rounding takes from a bfloat16 or float16 weight over to its next step.
 
     This is Kahan summation. With 2 bytes of state, a weight moves as a float32 one would. Wrap the
-    whole optimizer. `update` needs the parameters, and its updates are float32.
+    whole optimizer. `update` needs the parameters, and its updates have their dtypes.
+
+    Args:
+      tx: A transformation from any library.
+
+    Returns:
+      The transformation. Its state is `tx`'s and a `CompensationState`.
 
     >>> tx = mylib.compensated(mylib.sgd(1e-3))
     >>> weight = jnp.ones((), jnp.bfloat16)

@@ -1,6 +1,8 @@
 """The memory-saving wrappers in checkpoints, in NNX and around Optax."""
 
 import chex
+import cloudpickle
+import equinox as eqx
 import flax.serialization
 import jax
 import jax.numpy as jnp
@@ -42,6 +44,19 @@ def test_checkpoints_are_exact(build, inner, tmp_path):
     for loaded in (by_orbax, by_flax):
         chex.assert_trees_all_equal(loaded, state)
         chex.assert_trees_all_equal(*(tx.update(tree(3), s, params) for s in (loaded, state)))
+
+
+def test_a_pickled_optimizer_keeps_equinox_weights_in_bfloat16(build):
+    tx, params = build(mylib), tree(0)
+    updates, _ = cloudpickle.loads(cloudpickle.dumps(tx)).update(tree(1), tx.init(params), params)
+    right = train(tx, params, [tree(1)])[0]
+    chex.assert_trees_all_equal(eqx.apply_updates(params, updates), right, strict=True)
+
+
+def test_optax_maps_the_codes_as_parameters(build):
+    tx = build(mylib)
+    state = optax.tree_map_params(tx, lambda x: x.dtype, tx.init(tree(0)))
+    assert optax.tree.get(state, "nu") == {"w": np.uint8, "b": np.float32}
 
 
 @pytest.mark.parametrize("inner", [mylib.adamw, mylib.soap])

@@ -6,7 +6,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import mylib
-from mylib._core.moments import root
 from mylib.low_precision import _blocks, _codes
 from tests.support import assert_close, normal, precise, train, types, updates_for
 
@@ -39,11 +38,11 @@ def test_rounding_is_unbiased_and_leaves_coded_values_alone(dtype):
     np.testing.assert_array_equal(round_trip(samples[0], dtype, seeds[1]), samples[0])
 
 
-def test_a_square_never_decodes_to_zero_and_may_be_beyond_float32():
-    x = np.float32([1] + [1e-30] * 63 + [0] * 64 + [-100, -5, 3e38] + [1e30] * 125)
+def test_a_square_never_decodes_to_zero():
+    x = np.float32([1] + [1e-30] * 63 + [0] * 64 + [3e38] + [1e30] * 127)
     decoded = round_trip(x, np.uint8)
     assert (decoded[:64] > 0).all() and not decoded[64:128].any()
-    np.testing.assert_allclose(root(decoded)[128:], root(jnp.asarray(x))[128:], rtol=0.07)
+    np.testing.assert_allclose(decoded[128:], x[128:], rtol=2**-3)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, 1e30])

@@ -49,13 +49,15 @@ def test_the_update_lands_on_a_neighbour_of_the_true_sum(wrap, dtype, strict):
     ).astype(dtype)
     tx = wrap(mylib.sgd(0.75))
     update, _ = jax.jit(tx.update)(grads, tx.init(weights), weights)
-    assert update.dtype == np.float32
+    assert update.dtype == dtype
     new = precise(mylib.apply_updates(weights, update))
-    np.testing.assert_array_equal(new, precise(weights) + precise(update))
-    target, info = precise(weights) - 0.75 * precise(grads), jnp.finfo(dtype)
-    assert (
-        np.abs(new - target) <= float(info.eps) * np.maximum(abs(target), float(info.tiny))
-    ).all()
+    step, info = -0.75 * precise(grads), jnp.finfo(dtype)
+    target = precise(weights) + step
+    # A step that is larger than the weight it leads to is itself rounded.
+    size = np.maximum(abs(target), float(info.tiny)) + np.where(
+        2 * abs(step) > abs(target), abs(step), 0
+    )
+    assert (np.abs(new - target) <= float(info.eps) * size).all()
 
 
 def test_stochastic_rounding_is_unbiased_and_independent(dtype):
@@ -75,7 +77,11 @@ def test_compensated_weights_are_the_nearest_to_float32_ones(dtype):
     exact = after(mylib.sgd(1.0), jnp.asarray(weights, np.float32), grads)
     error = np.abs(after(mylib.compensated(mylib.sgd(1.0)), jnp.asarray(weights), grads) - exact)
     info = jnp.finfo(dtype)
-    assert (error <= 0.51 * float(info.eps) * np.maximum(abs(exact), float(info.tiny))).all()
+    # Half precision may be unable to hold a step that is larger than the weight it leads to.
+    is_rounded = 2 * abs(grads) > abs(precise(weights) - precise(grads).cumsum(0))
+    size = np.maximum(abs(exact), float(info.tiny)) + (abs(grads) * is_rounded).sum(0)
+    assert (~is_rounded.any(0)).sum() > 250
+    assert (error <= 0.51 * float(info.eps) * size).all()
 
 
 def test_a_weight_may_be_pruned_between_steps(dtype):
