@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mylib
-from mylib._core import norms
+from tests.rounded_products import with_rounded_products
 from tests.support import assert_close, normal, precise, random_tree
 
 
@@ -21,7 +21,7 @@ def test_the_norm_at_any_scale(size, shapes):
     leaves = [jnp.asarray(normal(shape, seed=i) * size) for i, shape in enumerate(shapes)]
     right = np.linalg.norm(flat(leaves))
     assert_allclose(mylib.global_norm(leaves), right, rtol=2e-6)
-    assert_allclose(np.divide(*norms._on_accelerator(leaves)), right, rtol=2e-6)
+    assert_allclose(with_rounded_products(mylib.global_norm, "tf32")(leaves), right, rtol=2e-6)
     slope = jax.jit(jax.grad(mylib.tree.norm))(leaves)
     assert_close(flat(slope), flat(leaves) / (right or 1))
 

@@ -23,9 +23,7 @@ def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     return _Names([] if axis_name is None else [axis_name])
 
 
-def scaled_norm(
-    leaves: Sequence[jax.Array], axes: tuple[Hashable, ...]
-) -> tuple[jax.Array, jax.Array]:
+def scaled_norm(leaves: Sequence[jax.Array], axes: tuple[Hashable, ...]) -> norms.Scaled:
     """As `norms.scaled_norm`, over all shards. A leaf that devices have in common counts once."""
     if not axes or not leaves:
         return norms.scaled_norm(leaves)
@@ -34,7 +32,7 @@ def scaled_norm(
         groups.setdefault(_split_along(leaf, axes), []).append(leaf)
     parts = [_across(*norms.scaled_norm(group), own) for own, group in groups.items()]
     common = jnp.stack([scale for _, scale in parts]).min()
-    return norms.norm([value * (common / scale) for value, scale in parts]), common
+    return norms.Scaled(norms.norm([value * (common / scale) for value, scale in parts]), common)
 
 
 def _split_along(leaf: jax.Array, axes: tuple[Hashable, ...]) -> tuple[Hashable, ...]:

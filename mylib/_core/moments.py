@@ -45,7 +45,7 @@ def saturated(x: jax.Array, headroom: int = 4) -> jax.Array:
     if jnp.iscomplexobj(x):
         return x * saturation(jnp.abs(x), headroom)
     limit = np.asarray(_limit(x, headroom), x.dtype)
-    return jax.lax.clamp(-limit, x, limit) + 0 * x
+    return jax.lax.clamp(-limit, x + 0 * x, limit)
 
 
 def saturation(size: jax.Array, headroom: int = 4) -> jax.Array:

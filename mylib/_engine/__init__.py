@@ -2,7 +2,7 @@
 
 from mylib._engine.execution import Extra
 from mylib._engine.hyperparameters import average, unless_zero
-from mylib._engine.rules import each, leafwise, treewise
+from mylib._engine.rules import columns, each, leafwise, treewise
 from mylib._engine.slots import (
     copy_of_params,
     counter,
@@ -18,6 +18,7 @@ from mylib._engine.wrappers import wrapper
 __all__ = [
     "Extra",
     "average",
+    "columns",
     "copy_of_params",
     "counter",
     "derived",

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from mylib._core import dtypes, paths
 from mylib._core.moments import saturated
+from mylib._core.norms import Term, scaled_norms
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -47,6 +48,7 @@ def leafwise(
     needs_params: bool = False,
     extra_numbers: tuple[str, ...] = (),
     extra_trees: tuple[str, ...] = (),
+    norms: tuple[str, ...] = (),
     measure: Callable[..., Tree] | None = None,
     **hyper: Any,
 ) -> GradientTransformationExtraArgs:
@@ -61,13 +63,17 @@ def leafwise(
       needs_params: Whether the rule reads `param`. If not, it gets None.
       extra_numbers: Extra arguments of `update`, such as "value", that the rule gets by name.
       extra_trees: Extra arguments shaped like the parameters. The rule gets them after `param`.
-      measure: Reduces a leaf to a few numbers, such as its norm, which the rule gets after those.
+      norms: Which of "grad" and "param" the rule needs the norm of. It gets each after those, as a
+        pair `(scaled, scale)` whose quotient, `.value`, may be too large for the dtype.
+      measure: Reduces a leaf to a few other numbers, which the rule gets last.
         It has the rule's arguments, but half-precision gradients and parameters are not widened:
         XLA would store a float32 copy for a reduction that branches.
       **hyper: Booleans, strings and None reach the rule as they are, numbers as arrays, a schedule
         as its value at this step, and `average(b)` as a `Decay`.
     """
-    inputs = _Inputs(needs_params, extra_numbers, extra_trees, measure)
+    if not set(norms) <= {"grad", "param"}:
+        raise ValueError(f'norms may name "grad" and "param", but it is {norms!r}.')
+    inputs = _Inputs(needs_params or "param" in norms, extra_numbers, extra_trees, measure, norms)
     return _transformation(rule, True, state_type, slots or {}, inputs, hyper)
 
 
@@ -86,7 +92,7 @@ def treewise(
 
     The gradients, the parameters and each slot are lists, with an entry for each leaf that takes
     part. The rule may also return a new `count` and new `shared` fields. It uses `each` for its
-    per-leaf arithmetic. The arguments are those of `leafwise`.
+    per-leaf arithmetic. The arguments are those of `leafwise`, but for `norms`.
     """
     inputs = _Inputs(needs_params, extra_numbers, extra_trees, measure)
     return _transformation(rule, False, state_type, slots or {}, inputs, hyper)
@@ -107,6 +113,11 @@ def each(function: Callable[..., Any], *lists: Sequence[Any], **hyper: Any) -> l
     return [compiled(*args, **numbers_for(args[0].dtype)) for args in zip(*lists, strict=True)]
 
 
+def columns(rows: Sequence[tuple], width: int) -> list[list[jax.Array]]:
+    """What `each` returned, as a list for each of `width` results. There may be no rows."""
+    return [[row[i] for row in rows] for i in range(width)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _compiled(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     return jax.jit(functools.partial(function, **dict(options)))
@@ -120,6 +131,7 @@ class _Inputs:
     numbers: tuple[str, ...]
     trees: tuple[str, ...]
     measure: Callable[..., Tree] | None
+    norms: tuple[str, ...] = ()
 
 
 def from_rule(
@@ -285,6 +297,9 @@ def _apply_per_leaf(
         _replace(state, {name: getattr(state, name)[i] for name, _ in plan.slots})
         for i in range(len(wide[0]))
     ]
+    measured = [narrow[("grad", "param").index(name)] for name in plan.inputs.norms]
+    norms = iter(scaled_norms([[Term(leaf)] for column in measured for leaf in column]))
+    wide = [*wide, *([next(norms) for _ in column] for column in measured)]
     if measure := plan.inputs.measure:
         wide = [*wide, each(measure, narrow[0], states, *narrow[1:], **hyper)]
     rule = _saturating(plan.rule) if plan.has_squares else plan.rule

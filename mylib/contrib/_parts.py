@@ -21,11 +21,6 @@ from mylib._engine.execution import Step
 from mylib.routing import MatrixAxes
 
 
-def columns(rows: Sequence[tuple], width: int) -> list[list[jax.Array]]:
-    """What `each` returned, as a list for each result. There may be no rows."""
-    return [[row[i] for row in rows] for i in range(width)]
-
-
 def total(terms: Sequence[jax.Array]) -> jax.Array:
     """The sum of one scalar from each leaf."""
     return jnp.stack(terms).sum() if terms else jnp.zeros((), jnp.float32)

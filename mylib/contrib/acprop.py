@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from mylib._core import checks
 from mylib._core.moments import Decay, decay_at, ema, ema_of_square, root
 from mylib._core.types import GradientTransformationExtraArgs, MaskOrFn, Scalar, ScalarOrSchedule
-from mylib._engine import average, each, squares, treewise, zeros
-from mylib.contrib._parts import columns
+from mylib._engine import average, columns, each, squares, treewise, zeros
 from mylib.optimizers import ScaleByBeliefState
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 

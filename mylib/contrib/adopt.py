@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from mylib._core import checks
 from mylib._core.moments import Decay, ema, ema_of_square, root
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Schedule
-from mylib._engine import average, each, squares, treewise, zeros
-from mylib.contrib._parts import columns, seeded
+from mylib._engine import average, columns, each, squares, treewise, zeros
+from mylib.contrib._parts import seeded
 from mylib.optimizers import ScaleByAdamState
 from mylib.transforms import chain, scale_by_learning_rate
 

@@ -23,6 +23,7 @@ from mylib._core.types import (
 from mylib._engine import (
     Extra,
     average,
+    columns,
     copy_of_params,
     each,
     labels,
@@ -34,7 +35,7 @@ from mylib._engine import (
 )
 from mylib._engine.execution import Step
 from mylib._engine.rules import Rule
-from mylib.contrib._parts import columns, dot, ratio, total
+from mylib.contrib._parts import dot, ratio, total
 
 
 class DAdaptAdamWState(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mylib._core import checks, dtypes, norms
-from mylib._core.moments import abs_square, add_square, root, saturation
-from mylib._core.rescue import with_rescue
+from mylib._core import checks, dtypes
+from mylib._core.moments import add_square, root, saturation
+from mylib._core.norms import Term, norm, scaled_norms
 from mylib._core.types import (
     GradientTransformationExtraArgs,
     MaskOrFn,
@@ -19,7 +19,6 @@ from mylib._core.types import (
     ScalarOrSchedule,
 )
 from mylib._engine import copy_of_params, each, shared, treewise
-from mylib.contrib._parts import total
 from mylib.transforms import add_decayed_weights, chain, identity, scale_by_learning_rate
 from mylib.transforms.clipping import rescale
 
@@ -43,31 +42,23 @@ class DoWGState(NamedTuple):
     estim_sq_dist: jax.Array
 
 
-def _squared_gap(param: jax.Array, start: jax.Array) -> jax.Array:
-    return jnp.sum(abs_square(param - start))
-
-
-def _distance(params: list[jax.Array], starts: list[jax.Array]) -> jax.Array:
-    """Only an overflow pays for `norm`, which would store the differences."""
-    plain = total(each(_squared_gap, params, starts))
-    return with_rescue(
-        jnp.isfinite(plain),
-        jnp.where(plain == 0, 0, root(plain)),
-        lambda: _norm_like(each(jnp.subtract, params, starts), plain),
-        sum(x.size for x in params),
-    )
+def _norms(grads: list[jax.Array], state: Any, params: list[jax.Array], **hyper: Any) -> list:
+    """The norm of the gradients, and the distance of the parameters from their start."""
+    ways = [Term(x, origin=start) for x, start in zip(params, state.init_params, strict=True)]
+    return [x.value for x in scaled_norms([list(map(Term, grads)), ways])]
 
 
 def _dog(
     grads: list[jax.Array],
     state: DoGState,
     params: list[jax.Array],
+    norms: list[jax.Array],
     *,
     first_rate: jax.Array | None,
     eps: jax.Array,
 ) -> tuple[list[jax.Array], dict]:
-    reach = jnp.maximum(state.max_dist, _distance(params, state.init_params))
-    size = _norm_like(grads, state.sum_sq_norm_grads)
+    size, distance = (x.astype(state.max_dist.dtype) for x in norms)
+    reach = jnp.maximum(state.max_dist, distance)
     squares = add_square(state.sum_sq_norm_grads, size * saturation(size))
     first, second = saturation(size) / root(squares, eps.astype(squares.dtype)), reach
     if first_rate is not None:
@@ -116,21 +107,28 @@ def dog(
         if kind != "heuristic":
             return start
         leaves = [jnp.asarray(x) for x in jax.tree.leaves(params) if dtypes.is_inexact(x)]
-        return start * (1 + _norm_like(leaves, start))
+        return start * (1 + norm(leaves).astype(start.dtype))
 
     slots: dict[str, Any] = dict(is_init_step=shared(True, bool), init_params=copy_of_params())
     slots |= dict(max_dist=first_distance, sum_sq_norm_grads=shared(0.0))
     first_rate = size if kind == "learning_rate" else None
-    tx = treewise(_dog, DoGState, slots, needs_params=True, first_rate=first_rate, eps=eps)
+    tx = treewise(
+        _dog, DoGState, slots, needs_params=True, measure=_norms, first_rate=first_rate, eps=eps
+    )
     return _between_decay_and_rate(tx, learning_rate, weight_decay, mask)
 
 
 def _dowg(
-    grads: list[jax.Array], state: DoWGState, params: list[jax.Array], *, eps: jax.Array
+    grads: list[jax.Array],
+    state: DoWGState,
+    params: list[jax.Array],
+    norms: list[jax.Array],
+    *,
+    eps: jax.Array,
 ) -> tuple[list[jax.Array], dict]:
-    gaps = each(_squared_gap, params, state.init_params)
-    squared_reach = jnp.maximum(state.estim_sq_dist, total(gaps))
-    size = root(squared_reach) * _norm_like(grads, squared_reach)
+    size, distance = (x.astype(state.estim_sq_dist.dtype) for x in norms)
+    squared_reach = jnp.maximum(state.estim_sq_dist, distance**2)
+    size *= root(squared_reach)
     squares = add_square(state.weighted_sq_norm_grads, size * saturation(size))
     first = saturation(size) / (root(squares) + eps)
     updates = each(rescale, grads, first=first, second=squared_reach)
@@ -157,12 +155,8 @@ def dowg(
         weighted_sq_norm_grads=shared(0.0),
         estim_sq_dist=shared(start),
     )
-    tx = treewise(_dowg, DoWGState, slots, needs_params=True, eps=eps)
+    tx = treewise(_dowg, DoWGState, slots, needs_params=True, measure=_norms, eps=eps)
     return _between_decay_and_rate(tx, learning_rate, weight_decay, mask)
-
-
-def _norm_like(leaves: list[jax.Array], scalar: jax.Array) -> jax.Array:
-    return norms.norm(leaves).astype(scalar.dtype)
 
 
 def _between_decay_and_rate(

@@ -14,8 +14,7 @@ from mylib._core.types import (
     ScalarOrSchedule,
     Updates,
 )
-from mylib._engine import average, copy_of_params, each, squares, treewise, zeros
-from mylib.contrib._parts import columns
+from mylib._engine import average, columns, copy_of_params, each, squares, treewise, zeros
 from mylib.transforms import add_decayed_weights, chain
 
 

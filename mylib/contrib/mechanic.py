@@ -15,8 +15,8 @@ from mylib._core.types import (
     Params,
     Scalar,
 )
-from mylib._engine import copy_of_params, each, shared, treewise
-from mylib.contrib._parts import columns, dot, following, total
+from mylib._engine import columns, copy_of_params, each, shared, treewise
+from mylib.contrib._parts import dot, following, total
 
 
 class MechanicState(NamedTuple):

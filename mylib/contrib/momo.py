@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from mylib._core import checks, norms
 from mylib._core.moments import Decay, debiased_root, ema, ema_of_square
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
-from mylib._engine import average, each, shared, squares, treewise, zeros
+from mylib._engine import average, columns, each, shared, squares, treewise, zeros
 from mylib._engine.rules import Rule
-from mylib.contrib._parts import columns, dot, ratio, seeded, total
+from mylib.contrib._parts import dot, ratio, seeded, total
 
 
 class MomoState(NamedTuple):

@@ -16,9 +16,9 @@ from mylib._core.types import (
     Scalar,
     ScalarOrSchedule,
 )
-from mylib._engine import copy_of_params, each, shared, treewise
+from mylib._engine import columns, copy_of_params, each, shared, treewise
 from mylib._engine.slots import SharedSlot
-from mylib.contrib._parts import columns, following, ratio
+from mylib.contrib._parts import following, ratio
 from mylib.optimizers import scale_by_rms, sgd
 from mylib.schedules import warmup_constant_schedule
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate

@@ -22,6 +22,7 @@ from mylib._core.types import (
 from mylib._engine import (
     Extra,
     average,
+    columns,
     each,
     filled,
     leafwise,
@@ -32,7 +33,7 @@ from mylib._engine import (
 )
 from mylib._engine.branching import either
 from mylib._engine.execution import Step
-from mylib.contrib._parts import columns, total
+from mylib.contrib._parts import total
 from mylib.transforms import add_decayed_weights, chain, scale_by_learning_rate
 
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks
 from mylib._core.arrays import compiled, floats, nonzero, reciprocal
-from mylib._core.lengths import length
+from mylib._core.norms import length
 from mylib._core.types import Scalar
 from mylib.linalg import logsumexp_as, reduce_max
 from mylib.linalg._axes import Axes

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from mylib._core import dtypes
 from mylib._core.arrays import compiled
-from mylib._core.lengths import length
+from mylib._core.norms import length
 from mylib._core.types import Scalar, Tree
 from mylib.linalg import reduce_max
 

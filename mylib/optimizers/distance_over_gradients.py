@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from mylib._core import checks
-from mylib._core.compiler import computed_once, widened_apart
-from mylib._core.moments import abs_square, add_square, root, saturation
-from mylib._core.norms import norm
-from mylib._core.rescue import with_rescue
+from mylib._core.compiler import computed_once
+from mylib._core.moments import add_square, root, saturation
+from mylib._core.norms import Scaled, Term, norm, scaled_norms
 from mylib._core.types import GradientTransformationExtraArgs, Params, Scalar, Updates
-from mylib._engine import copy_of_params, derived, leafwise
+from mylib._engine import columns, copy_of_params, derived, each, treewise
 
 
 class ScaleByDistanceOverGradientsState(NamedTuple):
@@ -24,32 +23,41 @@ class ScaleByDistanceOverGradientsState(NamedTuple):
 
 
 def _norms(
-    grad: jax.Array, state: ScaleByDistanceOverGradientsState, param: jax.Array, **hyper: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient's, and that of the way from the start, which is not stored for a second pass."""
-
-    def way() -> jax.Array:
-        return widened_apart(param) - state.init_params
-
-    total = jnp.sum(abs_square(way()))
-    distance = with_rescue(jnp.isfinite(total), root(total), lambda: norm([way()]), param.size)
-    return norm([grad]), distance
+    grads: list[jax.Array], state: ScaleByDistanceOverGradientsState, params: list, **hyper: Any
+) -> list[tuple[Scaled, Scaled]]:
+    """For each leaf, the norm of its gradient and its distance from its start."""
+    ways = [Term(x, origin=start) for x, start in zip(params, state.init_params, strict=True)]
+    norms = scaled_norms([[term] for term in [*map(Term, grads), *ways]])
+    return list(zip(norms[: len(grads)], norms[len(grads) :], strict=True))
 
 
-def _scale_by_distance_over_gradients(
+def _leaf(
     grad: jax.Array,
-    state: ScaleByDistanceOverGradientsState,
-    param: jax.Array,
-    norms: tuple[jax.Array, jax.Array],
+    furthest: jax.Array,
+    total: jax.Array,
+    norms: tuple[Scaled, Scaled],
     *,
     eps: jax.Array,
     global_scale: jax.Array,
-) -> tuple[jax.Array, dict]:
-    distance = jnp.maximum(state.max_dist, norms[1])
-    shrink = saturation(norms[0])
-    total = add_square(state.grad_sum_of_squares, (norms[0] * shrink).reshape(1))
-    update = grad * computed_once(shrink / root(total[0], eps)) * (global_scale * distance)
-    return update, dict(max_dist=distance, grad_sum_of_squares=total)
+) -> tuple[jax.Array, ...]:
+    size, furthest = norms[0].value, jnp.maximum(furthest, norms[1].value)
+    total = add_square(total, (size * saturation(size)).reshape(1))
+    update = (
+        grad * computed_once(saturation(size) / root(total[0], eps)) * (global_scale * furthest)
+    )
+    return update, furthest, total
+
+
+def _scale_by_distance_over_gradients(
+    grads: list[jax.Array],
+    state: ScaleByDistanceOverGradientsState,
+    params: list[jax.Array],
+    norms: list[tuple[Scaled, Scaled]],
+    **hyper: Any,
+) -> tuple[list[jax.Array], dict]:
+    rows = each(_leaf, grads, state.max_dist, state.grad_sum_of_squares, norms, **hyper)
+    updates, furthest, totals = columns(rows, 3)
+    return updates, dict(max_dist=furthest, grad_sum_of_squares=totals)
 
 
 def scale_by_distance_over_gradients(
@@ -77,7 +85,7 @@ def scale_by_distance_over_gradients(
         grad_sum_of_squares=derived(lambda p: jnp.zeros_like(p.real.sum().reshape(1))),
         init_params=copy_of_params(param_dtype),
     )
-    return leafwise(
+    return treewise(
         _scale_by_distance_over_gradients,
         ScaleByDistanceOverGradientsState,
         slots,

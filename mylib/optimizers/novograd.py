@@ -1,6 +1,6 @@
 """NovoGrad. Ginsburg et al., 2019, arXiv:1905.11286."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from mylib._core import checks
 from mylib._core.compiler import computed_once
 from mylib._core.moments import Decay, decay_at, ema_of_square, root, saturation
-from mylib._core.norms import norm
+from mylib._core.norms import Scaled
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule, Updates
 from mylib._engine import average, derived, leafwise, unless_zero, zeros
 from mylib.transforms import chain, scale_by_learning_rate
@@ -23,15 +23,11 @@ class ScaleByNovogradState(NamedTuple):
     nu: Updates
 
 
-def _grad_norm(grad: jax.Array, *_: Any, **hyper: Any) -> jax.Array:
-    return norm([grad])
-
-
 def _scale_by_novograd(
     grad: jax.Array,
     state: ScaleByNovogradState,
     param: jax.Array | None,
-    grad_norm: jax.Array,
+    norm: Scaled,
     *,
     b1: jax.Array,
     b2: Decay,
@@ -40,8 +36,8 @@ def _scale_by_novograd(
     weight_decay: jax.Array | None,
 ) -> tuple[jax.Array, dict]:
     decay = decay_at(jnp.where(state.count == 1, 1, b2.weight), None)
-    shrink = saturation(grad_norm)
-    nu = ema_of_square(state.nu, grad_norm * shrink, decay)
+    shrink = saturation(norm.value)
+    nu = ema_of_square(state.nu, norm.value * shrink, decay)
     mu = b1 * state.mu + grad * computed_once(shrink / (root(nu, eps_root) + eps))
     if weight_decay is not None and param is not None:
         mu += weight_decay * param
@@ -73,7 +69,7 @@ def scale_by_novograd(
         ScaleByNovogradState,
         dict(mu=zeros(mu_dtype), nu=derived(lambda p: jnp.zeros_like(p.real.sum()))),
         needs_params=decay is not None,
-        measure=_grad_norm,
+        norms=("grad",),
         b1=b1,
         b2=average(b2),
         eps=eps,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from mylib._core import checks
 from mylib._core.moments import Decay, debiased_root, ema, ema_of_square
 from mylib._core.types import GradientTransformationExtraArgs, Scalar, ScalarOrSchedule
-from mylib._engine import average, each, squares, treewise, unless_zero, zeros
+from mylib._engine import average, columns, each, squares, treewise, unless_zero, zeros
 from mylib.optimizers.adam import ScaleByAdamState, debiased_mean
 from mylib.transforms import chain, scale_by_learning_rate
 
@@ -60,7 +60,7 @@ def _scale_by_radam(
 ) -> tuple[list[jax.Array], dict]:
     rectifier = _rectifier(hyper["b2"].weight, state.count, threshold)
     results = each(_leaf, grads, state.mu, state.nu, rectifier=rectifier, **hyper)
-    updates, mu, nu = ([result[i] for result in results] for i in range(3))
+    updates, mu, nu = columns(results, 3)
     return updates, dict(mu=mu, nu=nu)
 
 

@@ -1,12 +1,10 @@
 """Optimizers that size each leaf's step by that leaf's norm."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from mylib._core import checks
-from mylib._core.norms import norm, scaled_norm
+from mylib._core.norms import Scaled
 from mylib._core.types import (
     EmptyState,
     GradientTransformationExtraArgs,
@@ -20,29 +18,23 @@ from mylib.optimizers.adam import scale_by_adam
 from mylib.transforms import add_decayed_weights, chain, masked, scale_by_learning_rate, trace
 
 
-def _trust_factors(
+def _scale_by_trust_ratio(
     grad: jax.Array,
     state: EmptyState,
     param: jax.Array,
+    grad_norm: Scaled,
+    param_norm: Scaled,
     *,
     min_norm: jax.Array,
     trust_coefficient: jax.Array,
     eps: jax.Array,
-) -> list[jax.Array]:
-    """The ratio in three parts, as it can overflow where the update does not."""
-    grad_norm, scale = scaled_norm([grad])
-    grad_norm = jnp.maximum(grad_norm, min_norm * scale)
-    param_norm = jnp.maximum(norm([param]), min_norm)
-    parts = scale, grad_norm + eps * scale, trust_coefficient * param_norm
-    is_undefined = (grad_norm == 0) | (param_norm == 0)
-    return [jnp.where(is_undefined, 1, part) for part in parts]
-
-
-def _scale_by_trust_ratio(
-    grad: jax.Array, state: EmptyState, param: jax.Array, factors: list[jax.Array], **hyper: Any
 ) -> tuple[jax.Array, dict]:
-    scale, grad_norm, size = factors
-    return grad * scale / grad_norm * size, {}
+    below = jnp.maximum(grad_norm.scaled, min_norm * grad_norm.scale)
+    above = jnp.maximum(param_norm.value, min_norm)
+    # The ratio comes in three parts, as it can overflow where the update does not.
+    parts = grad_norm.scale, below + eps * grad_norm.scale, trust_coefficient * above
+    scale, divisor, size = (jnp.where((below == 0) | (above == 0), 1, part) for part in parts)
+    return grad * scale / divisor * size, {}
 
 
 def scale_by_trust_ratio(
@@ -57,8 +49,7 @@ def scale_by_trust_ratio(
     checks.finite(trust_coefficient=trust_coefficient)
     return leafwise(
         _scale_by_trust_ratio,
-        needs_params=True,
-        measure=_trust_factors,
+        norms=("grad", "param"),
         min_norm=min_norm,
         trust_coefficient=trust_coefficient,
         eps=eps,

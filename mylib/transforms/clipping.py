@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, collectives
-from mylib._core.norms import Scaled, scaled_norm
+from mylib._core.norms import Scaled
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
 from mylib._engine import each, leafwise, treewise
 
@@ -62,15 +62,11 @@ def clip_by_global_norm(
     return treewise(_clip_by_global_norm, measure=_global_norm, max_norm=max_norm, axes=axes)
 
 
-def _block_factors(grad: jax.Array, *_: Any, threshold: jax.Array) -> Scaled:
-    scaled, scale = scaled_norm([grad])
-    return shrinking_factors(scaled / math.sqrt(max(grad.size, 1)), scale, threshold)
-
-
 def _clip_by_block_rms(
-    grad: jax.Array, state: EmptyState, param: None, factors: Scaled, *, threshold: jax.Array
+    grad: jax.Array, state: EmptyState, param: None, norm: Scaled, *, threshold: jax.Array
 ) -> tuple[jax.Array, dict]:
-    return rescale(grad, first=factors[0], second=factors[1]), {}
+    first, second = shrinking_factors(*norm, threshold * math.sqrt(grad.size))
+    return rescale(grad, first=first, second=second), {}
 
 
 def clip_by_block_rms(threshold: Scalar) -> GradientTransformationExtraArgs:
@@ -79,7 +75,7 @@ def clip_by_block_rms(threshold: Scalar) -> GradientTransformationExtraArgs:
     This is Adafactor's update clipping. Shazeer and Stern, 2018, arXiv:1804.04235.
     """
     checks.non_negative(threshold=threshold)
-    return leafwise(_clip_by_block_rms, measure=_block_factors, threshold=threshold)
+    return leafwise(_clip_by_block_rms, norms=("grad",), threshold=threshold)
 
 
 def shrinking_factors(

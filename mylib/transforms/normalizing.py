@@ -1,6 +1,5 @@
 """Scaling and shifting updates by statistics of themselves or of the parameters."""
 
-import math
 from typing import Any
 
 import jax
@@ -15,31 +14,23 @@ from mylib._engine import each, leafwise, treewise
 from mylib.transforms.clipping import rescale
 
 
-def _block_size(
-    grad: jax.Array, state: EmptyState, param: jax.Array, *, min_scale: jax.Array, mean: bool
-) -> jax.Array:
-    scaled, scale = scaled_norm([param])
-    if mean:
-        scaled /= math.sqrt(max(param.size, 1))
-    return jnp.maximum(scaled / scale, min_scale)
-
-
 def _scale_by_param_block(
-    grad: jax.Array, state: EmptyState, param: jax.Array, size: jax.Array, **hyper: Any
+    grad: jax.Array,
+    state: EmptyState,
+    param: jax.Array,
+    norm: Scaled,
+    *,
+    min_scale: jax.Array,
+    mean: bool,
 ) -> tuple[jax.Array, dict]:
-    return grad * size, {}
+    size = norm.scaled * (max(param.size, 1) ** -0.5 if mean else 1) / norm.scale
+    return grad * jnp.maximum(size, min_scale), {}
 
 
 def scale_by_param_block_norm(min_scale: Scalar = 1e-3) -> GradientTransformationExtraArgs:
     """Multiplies each leaf's update by the parameter's norm, or by `min_scale` if that is more."""
     checks.non_negative(min_scale=min_scale)
-    return leafwise(
-        _scale_by_param_block,
-        needs_params=True,
-        measure=_block_size,
-        min_scale=min_scale,
-        mean=False,
-    )
+    return leafwise(_scale_by_param_block, norms=("param",), min_scale=min_scale, mean=False)
 
 
 def scale_by_param_block_rms(min_scale: Scalar = 1e-3) -> GradientTransformationExtraArgs:
@@ -48,13 +39,7 @@ def scale_by_param_block_rms(min_scale: Scalar = 1e-3) -> GradientTransformation
     This is Adafactor's relative step size. Shazeer and Stern, 2018, arXiv:1804.04235.
     """
     checks.non_negative(min_scale=min_scale)
-    return leafwise(
-        _scale_by_param_block,
-        needs_params=True,
-        measure=_block_size,
-        min_scale=min_scale,
-        mean=True,
-    )
+    return leafwise(_scale_by_param_block, norms=("param",), min_scale=min_scale, mean=True)
 
 
 def _update_norm(grads: list[jax.Array], *_: Any, **hyper: Any) -> Scaled:

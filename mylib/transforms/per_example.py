@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, dtypes, paths
-from mylib._core.slice_norms import scaled_slice_norms
+from mylib._core.norms import Term, scaled_norms
 from mylib._core.types import Scalar, Tree
 from mylib.transforms.clipping import shrinking_factors
 
@@ -91,12 +91,12 @@ def _clipped_sums(
     wide = {i: dtypes.widen(x) for i, x in enumerate(leaves) if dtypes.is_numeric(x)}
     groups = collections.defaultdict(list)
     for i, x in wide.items():
-        groups[owners[i]].append((x, tuple(range(1, x.ndim))))
+        groups[owners[i]].append(Term(x, tuple(range(1, x.ndim))))
     sums = [jnp.zeros(x.shape[1:], jnp.int32) for x in leaves]  # What a `float0` leaf gets.
     counts, factors = [jnp.zeros((), jnp.int32) for _ in limits], {}
     with jax.numpy_dtype_promotion("standard"):
         least = jnp.array([limits[owner] for owner in groups], float).min(initial=jnp.inf)
-        norms = scaled_slice_norms(list(groups.values()), least)
+        norms = scaled_norms(list(groups.values()), least)
         for owner, (scaled, scale) in zip(groups, norms, strict=True):
             factors[owner] = shrinking_factors(scaled, scale, limits[owner])
             counts[owner] = jnp.sum(scaled > limits[owner] * scale, dtype=jnp.int32)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import checks, dtypes, paths
-from mylib._core.moments import abs_square
+from mylib._core.arrays import reciprocal
+from mylib._core.norms import length, scaled_norm
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -17,7 +18,6 @@ from mylib._core.types import (
 )
 from mylib._engine import Extra, census, counter, each, hyperparameters, wrapper
 from mylib._engine.views import View
-from mylib.linalg._matrices import largest_scale
 from mylib.routing.deciding import views_of
 from mylib.transforms.combining import chain
 
@@ -59,16 +59,13 @@ def hyperball(
 
 
 def _radius(param: jax.Array, view: View) -> jax.Array:
-    return _polar(dtypes.widen(jnp.asarray(param)), view.inputs + view.outputs)[0]
+    return length(jnp.asarray(param), view.inputs + view.outputs)
 
 
-def _polar(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """The norm along the axes, and the direction, which is 0 where the norm is."""
-    scale = largest_scale(x, axes)
-    x = x * (1 / scale).astype(x.dtype)
-    squared = jnp.sum(abs_square(x), axes, keepdims=True)
-    norm = jnp.sqrt(jnp.where(squared == 0, 1, squared))
-    return jnp.where(squared == 0, 0, norm) * scale, x / norm.astype(x.dtype)
+def _direction(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`x` over its norm along the axes, and 0 where that is 0."""
+    scaled, scale = (jnp.expand_dims(part, axes) for part in scaled_norm([x], axes))
+    return x * scale * reciprocal(scaled)
 
 
 def _along_sphere(
@@ -76,8 +73,8 @@ def _along_sphere(
 ) -> jax.Array:
     axes = tuple(axis for axis, size in enumerate(radius.shape) if size == 1)
     param = dtypes.cast(param, update.dtype)
-    moved = param + rate * radius * _polar(update, axes)[1]
-    return jnp.where(radius == 0, update, radius * _polar(moved, axes)[1] - param)
+    moved = param + rate * radius * _direction(update, axes)
+    return jnp.where(radius == 0, update, radius * _direction(moved, axes) - param)
 
 
 def _hyperball(

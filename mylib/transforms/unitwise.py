@@ -9,10 +9,9 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes
 from mylib._core.arrays import compiled
-from mylib._core.norms import Scaled
-from mylib._core.slice_norms import Axes, scaled_slice_norms
+from mylib._core.norms import Axes, Scaled, Term, scaled_norms
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
-from mylib._engine import leafwise
+from mylib._engine import each, treewise
 from mylib.transforms.clipping import rescale, shrinking_factors
 
 
@@ -27,8 +26,8 @@ def unitwise_norm(x: ArrayLike, axis: int | Axes | None = None) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _unitwise_norm(x: jax.Array, axis: Axes | None) -> jax.Array:
-    ((scaled, scale),) = _unit_norms([x], axis, 0.0)
-    return jnp.broadcast_to(scaled / scale, x.shape)
+    unit = Term(x, _unit_axes(x, axis))
+    return jnp.broadcast_to(unit.spread(scaled_norms([[unit]])[0].value), x.shape)
 
 
 @compiled(div_eps=checks.non_negative)
@@ -50,23 +49,37 @@ def unitwise_clip(
     return clipped.astype(grad.dtype) if dtypes.is_inexact(grad) else clipped
 
 
-def _unit_factors(
-    grad: jax.Array,
+def _unit_norms(
+    grads: list[jax.Array],
     state: EmptyState,
-    param: jax.Array,
+    params: list[jax.Array],
     *,
     clipping: jax.Array,
     eps: jax.Array,
     axis: Axes | None,
-) -> Scaled:
-    own, weights = _unit_norms([grad, param], axis, jnp.minimum(clipping, 1) * eps)
-    return shrinking_factors(*own, clipping * jnp.maximum(jnp.divide(*weights), eps))
+) -> list[Scaled]:
+    units = [[Term(x, _unit_axes(x, axis))] for x in [*grads, *params]]
+    return scaled_norms(units, jnp.minimum(clipping, 1) * eps)
+
+
+def _clip_units(
+    grad: jax.Array,
+    own: Scaled,
+    weights: Scaled,
+    *,
+    clipping: jax.Array,
+    eps: jax.Array,
+    axis: Axes | None,
+) -> jax.Array:
+    factors = shrinking_factors(*own, clipping * jnp.maximum(weights.value, eps))
+    first, second = (jnp.expand_dims(factor, _unit_axes(grad, axis)) for factor in factors)
+    return rescale(grad, first=first, second=second)
 
 
 def _adaptive_grad_clip(
-    grad: jax.Array, state: EmptyState, param: jax.Array, factors: Scaled, **hyper: Any
-) -> tuple[jax.Array, dict]:
-    return rescale(grad, first=factors[0], second=factors[1]), {}
+    grads: list[jax.Array], state: EmptyState, params: list, norms: list[Scaled], **hyper: Any
+) -> tuple[list[jax.Array], dict]:
+    return each(_clip_units, grads, norms[: len(grads)], norms[len(grads) :], **hyper), {}
 
 
 @jax.tree_util.register_static
@@ -83,10 +96,10 @@ def adaptive_grad_clip(
     """
     checks.non_negative(clipping=clipping, eps=eps)
     axes = None if axis is None else _StaticAxes(_as_tuple(axis))
-    return leafwise(
+    return treewise(
         _adaptive_grad_clip,
         needs_params=True,
-        measure=_unit_factors,
+        measure=_unit_norms,
         clipping=clipping,
         eps=eps,
         axis=axes,
@@ -95,15 +108,6 @@ def adaptive_grad_clip(
 
 def _as_tuple(axis: int | Axes) -> Axes:
     return tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-
-
-def _unit_norms(leaves: list[jax.Array], axis: Axes | None, least: Scalar) -> list[Scaled]:
-    units = [(x, _unit_axes(x, axis)) for x in leaves]
-    norms = scaled_slice_norms([[unit] for unit in units], least)
-    return [
-        (jnp.expand_dims(scaled, axes), jnp.expand_dims(scale, axes))
-        for (_, axes), (scaled, scale) in zip(units, norms, strict=True)
-    ]
 
 
 def _unit_axes(x: jax.Array, axis: Axes | None) -> Axes:
