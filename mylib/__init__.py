@@ -20,6 +20,7 @@ from mylib import (
 from mylib._core.types import *
 from mylib._engine.placement import state_shardings
 from mylib._inspection.describing import describe
+from mylib._migration.migrating import migrate_state
 from mylib.losses import *
 from mylib.low_precision import *
 from mylib.microbatching import microbatch

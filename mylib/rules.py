@@ -24,6 +24,7 @@ from mylib._engine import (
     wrapper,
     zeros,
 )
+from mylib.optimizers.matrix.custom import matrixwise
 
 __all__ = [
     "Decay",
@@ -39,6 +40,7 @@ __all__ = [
     "ema_of_square",
     "filled",
     "leafwise",
+    "matrixwise",
     "random_key",
     "root",
     "shared",

@@ -44,18 +44,19 @@ def saturated(x: jax.Array, headroom: int = 4) -> jax.Array:
     """`x`, with a modulus `2**headroom` below that whose square overflows. Infinity becomes NaN."""
     if jnp.iscomplexobj(x):
         return x * saturation(jnp.abs(x), headroom)
-    limit = np.asarray(_limit(x, headroom), x.dtype)
+    limit = np.asarray(largest_gradient(x.dtype, headroom), x.dtype)
     return jax.lax.clamp(-limit, x + 0 * x, limit)
 
 
 def saturation(size: jax.Array, headroom: int = 4) -> jax.Array:
     """The factor that makes something of this size, such as a whole gradient, `saturated`."""
     # With the minimum last, since XLA turns `a / b / c` into `a / (b * c)`, which could overflow.
-    return jnp.minimum(1, _limit(size, headroom) / jnp.maximum(size, 1))
+    return jnp.minimum(1, largest_gradient(size.dtype, headroom) / jnp.maximum(size, 1))
 
 
-def _limit(x: jax.Array, headroom: int) -> float:
-    return 2.0 ** (jnp.finfo(x.dtype).maxexp // 2 - headroom)
+def largest_gradient(dtype: np.dtype, headroom: int = 4) -> float:
+    """The modulus that `saturated` stops at."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp // 2 - headroom)
 
 
 def ema(average: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:

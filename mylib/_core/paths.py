@@ -54,6 +54,11 @@ def plain(path: KeyPath) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
+def joined(*names: str) -> str:
+    """One name from several, any of which may be the root's empty one."""
+    return "/".join(filter(None, names))
+
+
 def show(path: Path) -> str:
     """A path as error messages write it."""
     return repr("/".join(map(str, path))) if path else "the root"

@@ -66,7 +66,8 @@ def run(
     total, devices = sum(map(_entries, members.values())), meshes.device_count(leaves)
     group_entries, batch_entries = _sizes(total, devices)
 
-    new, factors, last = {}, dict(factors), None
+    new: dict[str, Fields] = {}
+    factors, last = dict(factors), None
     for key, views in members.items():
         grads = [leaves[view.name]["grad"] for view in views if view.name in leaves]
         dtype = dtypes.wide(views[0].dtype, *(grad.dtype for grad in grads))
@@ -134,7 +135,9 @@ def _run_group(
     mask = None if len(old) == len(views) else is_active
 
     if len(views) == 1 and views[0].is_copied_by_slices and meshes.device_count(old) == 1:
-        results, new_factors = _sweep(job, meshes.Team(), views[0], *wide.values(), factors, offset)
+        results, new_factors = _sweep(
+            job, meshes.Team(), views[0], wide[views[0].name], factors, offset
+        )
         new = {views[0].name: results}
     else:
         results, new_factors = _sweep_stack(job, _stacked(views, wide), factors, offset, mask)
@@ -145,7 +148,7 @@ def _run_group(
             if view.name in old
         }
     placed = jax.tree.map(meshes.placed_like, (store(new, old), new_factors), (old, factors))
-    return *placed, results["grad"]
+    return placed[0], placed[1], results["grad"]
 
 
 def _stacked(views: list[View], leaves: dict[str, Fields]) -> Fields:

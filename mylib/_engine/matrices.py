@@ -1,6 +1,6 @@
 """Turns a rule on stacks of matrices into a transformation.
 
-All matrices of one shape and dtype form one stack, so a rule is compiled once for each shape.
+All matrices of one shape and dtype form one stack, so a rule is traced once for each shape.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ from mylib.linalg._matrices import SharedProduct
 Start: TypeAlias = Callable[[tuple[int, int, int], np.dtype], Tree]
 
 
-def matrixwise(
+def stackwise(
     rule: Rule,
     views: tuple[View, ...],
     state_type: Any = EmptyState,
@@ -47,27 +47,16 @@ def matrixwise(
     options: Mapping[str, Hashable] | None = None,
     **hyper: Any,
 ) -> GradientTransformationExtraArgs:
-    """A transformation of the parameters that have views.
+    """A transformation of the parameters that have `views`, or the extra argument of that name.
 
-    Args:
-      rule: `rule(grad, state, **hyper)` returns a stack's update and a dict of its new fields.
-        Every array in `state` but `count` has an entry for each matrix.
-      views: The matrices. The extra argument `views` of `update` takes their place.
-      state_type: A NamedTuple whose fields are the slots and, optionally, `count` and `factors`.
-      slots: The fields that are stored in the parameters' shapes.
-      factors: Builds a stack's other state. That is stored by stack, outside the parameters' tree,
-        where NNX would give it their sharding.
-      block_size: Longer sides are cut into blocks.
-      options: Values that choose the code to run, and reach the rule as they are.
-      **hyper: As for `leafwise`.
+    `rules.matrixwise` describes the other arguments. Factors are stored by stack, outside the
+    parameters' tree, where NNX would give them the parameters' sharding.
     """
     slots = dict(slots or {})
     flags, numbers = hyperparameters.split(hyper)
     plan = _Plan(rule, (*flags, *(options or {}).items()), tuple(slots), block_size).on(views)
-    declared = slots | {
-        "count": counter(),
-        "factors": functools.partial(_first_factors, plan, factors),
-    }
+    first_factors = factors and functools.partial(_first_factors, plan, factors)
+    declared = {**slots, "count": counter(), "factors": first_factors}
     state = state_type(*(declared[name] for name in state_type._fields))
     tx = from_rule(plan, plan.name, state, numbers, reads=("views",))
     create = tx.init
@@ -75,7 +64,7 @@ def matrixwise(
     def init(params: Params) -> OptState:
         state = create(params)
         for key, members in stacks.members_of(plan.views).items():
-            census.report(plan.name, params, tuple(members), getattr(state, "factors", {}).get(key))
+            census.report(plan.name, params, tuple(members), factors and state.factors[key])
         return state
 
     return GradientTransformationExtraArgs(init, tx.update)
@@ -105,19 +94,22 @@ class _Plan:
         return _step(self.on(extra.get("views") or self.views), numbers, updates, state)
 
 
-def _first_factors(plan: _Plan, start: Start | None, params: Params) -> Tree:
+def _first_factors(plan: _Plan, start: Start, params: Params) -> Tree:
     if paths.is_stand_in(params):
         return np.zeros(())
     index, leaves, _ = paths.flatten_by_name(params)
     owners = {piece.name: leaves[index[view.name]] for view in plan.views for piece in view.pieces}
     factors: dict[str, Tree] = {stacks.LAYOUT: stacks.record_of(plan.views)} if plan.views else {}
     for key, members in stacks.members_of(plan.views).items():
-        shape, param = (
-            (stacks.length(members), *members[0].stack_shape[1:]),
-            owners[members[0].name],
-        )
-        make = start and functools.partial(start, shape, members[0].dtype)
-        factors[key] = make and meshes.varying_like(meshes.made_in_shares(make, param), param)
+        first, count = members[0], stacks.length(members)
+        make = functools.partial(start, (count, *first.stack_shape[1:]), first.dtype)
+        made = meshes.made_in_shares(make, owners[first.name])
+        if any(jnp.shape(x)[:1] != (count,) for x in jax.tree.leaves(made)):
+            raise ValueError(
+                f"{plan.name}: the first axis of each factor must count the {count} matrices, but "
+                f"their shapes are {jax.tree.map(jnp.shape, made)}."
+            )
+        factors[key] = meshes.varying_like(made, owners[first.name])
     return factors
 
 
@@ -188,11 +180,10 @@ def _apply(
     if "matmul" in inspect.signature(rule).parameters:
         hyper = hyper | {"matmul": SharedProduct(team)}
     update, changed = rule(batch["grad"], state, **dict(options), **hyper)
-    new = {name: changed.get(name, old) for name, old in batch.items()} | {"grad": update}
-    new = new, changed.get("factors", factors)
-    if (shapes := jax.tree.map(jnp.shape, new)) != (
-        old := jax.tree.map(jnp.shape, (batch, factors))
-    ):
+    moments = {name: changed.get(name, old) for name, old in batch.items()}
+    new = moments | {"grad": update}, changed.get("factors", factors)
+    shapes, old = jax.tree.map(jnp.shape, (new, (batch, factors)))
+    if shapes != old:
         raise ValueError(
             f"{rule.__name__} must return arrays in the shapes that it was given, {old}, but it "
             f"returned {shapes}."

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from mylib._engine.layout import MIGRATE
 from mylib._engine.views import View
@@ -48,28 +49,33 @@ def length(members: Iterable[View]) -> int:
 
 def record_of(views: Iterable[View]) -> Record:
     """The record of views that are stacked in this order."""
-    return {view.name: {repr({"place": i, **_axes(view)}): None} for i, view in enumerate(views)}
+    return {
+        view.name: {
+            repr((place, tuple(map(int, view.shape)), str(view.dtype), axes_of(view))): None
+        }
+        for place, view in enumerate(views)
+    }
 
 
-def read(record: Record) -> dict[str, dict[str, Any]]:
-    """How each parameter was seen, as arguments for `View`, in the order of the stacks."""
-    entries = {name: ast.literal_eval(*entry) for name, entry in record.items()}
-    places = {name: entry.pop("place") for name, entry in entries.items()}
-    return {name: entries[name] for name in sorted(entries, key=places.__getitem__)}
+def views_in(record: Record) -> list[View]:
+    """The inverse of `record_of`."""
+    entries: list[Any] = sorted((*ast.literal_eval(*entry), name) for name, entry in record.items())
+    return [View(name, shape, np.dtype(dtype), **axes) for _, shape, dtype, axes, name in entries]
 
 
 def as_stored(owner: str, views: tuple[View, ...], factors: Mapping[str, Any]) -> tuple[View, ...]:
     """The views in the order that `factors` has them in, which must be theirs."""
     if LAYOUT in factors:
-        recorded, named = read(factors[LAYOUT]), {view.name: view for view in views}
+        recorded = {view.name: axes_of(view) for view in views_in(factors[LAYOUT])}
+        named = {view.name: view for view in views}
         if lacking := sorted(named.keys() - recorded.keys()):
             raise ValueError(
                 f"{owner}: the state has no factors for {lacking[0]!r}. {MIGRATE} Give it "
                 "renamed={old: new} if that layer had another name."
             )
         for name, axes in recorded.items():
-            if name not in named or axes != _axes(named[name]):
-                now = f"now has {_axes(named[name])}" if name in named else "is not a matrix now"
+            if name not in named or axes != axes_of(named[name]):
+                now = f"now has {axes_of(named[name])}" if name in named else "is not a matrix now"
                 raise ValueError(
                     f"{owner}: the state has factors for {name!r} with {axes}, but it {now}. Use "
                     f"the routing and the block size that the state was made with. {MIGRATE}"
@@ -86,7 +92,8 @@ def as_stored(owner: str, views: tuple[View, ...], factors: Mapping[str, Any]) -
     return views
 
 
-def _axes(view: View) -> dict[str, Any]:
+def axes_of(view: View) -> dict[str, Any]:
+    """How a view makes matrices of its parameter, as arguments for `View`."""
     is_cut = any(piece.cuts != (1, 1) for piece in view.pieces)
     fields = dataclasses.asdict(view)
     sizes = {name: tuple(map(int, fields[name])) for name in ("inputs", "outputs", "parts")}

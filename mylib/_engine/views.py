@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+_Array = TypeVar("_Array", jax.Array, np.ndarray)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +61,17 @@ class View:
         moves = self.cuts != (1, 1) or self.order != tuple(range(len(self.shape)))
         return moves and len(self.inputs + self.outputs) < len(self.shape)
 
-    def stack(self, x: jax.Array) -> jax.Array:
+    def stack(self, x: _Array) -> _Array:
         """The blocks, all of one shape. The last on each side is filled up with zeros."""
         x = x.transpose(self.order).reshape(-1, *self.sides)
         if self.cuts == (1, 1):
             return x
         (down, across), (_, rows, columns) = self.cuts, self.stack_shape
-        x = jnp.pad(x, [(0, 0), (0, down * rows - x.shape[1]), (0, across * columns - x.shape[2])])
+        fill = [(0, 0), (0, down * rows - x.shape[1]), (0, across * columns - x.shape[2])]
+        x = x.__array_namespace__().pad(x, fill)
         return x.reshape(-1, down, rows, across, columns).swapaxes(2, 3).reshape(self.stack_shape)
 
-    def unstack(self, x: jax.Array) -> jax.Array:
+    def unstack(self, x: _Array) -> _Array:
         """The inverse of `stack`."""
         if self.cuts != (1, 1):
             (down, across), (_, rows, columns) = self.cuts, self.stack_shape

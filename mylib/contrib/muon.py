@@ -21,7 +21,7 @@ from mylib._core.types import (
 )
 from mylib._engine import Extra, shared, wrapper
 from mylib._engine.execution import Step
-from mylib._engine.matrices import matrixwise
+from mylib._engine.matrices import stackwise
 from mylib._engine.views import View
 from mylib.contrib._parts import as_matrix_axes
 from mylib.linalg._matrices import SharedProduct, adjoint, unit_scaled
@@ -113,7 +113,7 @@ def _direction(
     mean = momentum(beta, nesterov, eps, mu_dtype, MuonState, ns_coeffs=record)
     options = dict(steps=int(ns_steps), adaptive=bool(adaptive), aol=preconditioning == "aol")
 
-    polar = matrixwise(_muon, (), options=options, ns_coeffs=own)
+    polar = stackwise(_muon, (), options=options, ns_coeffs=own)
     return wrapper(
         _one_state,
         mean,
@@ -229,7 +229,7 @@ def muon(
     step = scale_by_learning_rate(learning_rate)
 
     def for_matrices(views: tuple[View, ...]) -> GradientTransformationExtraArgs:
-        by_shape = matrixwise(_scale_by_shape, views, rms=consistent_rms)
+        by_shape = stackwise(_scale_by_shape, views, rms=consistent_rms)
         return chain(direction, by_shape, decay, step)
 
     rate = learning_rate if adam_learning_rate is None else adam_learning_rate

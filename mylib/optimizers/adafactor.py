@@ -24,7 +24,7 @@ from mylib._engine import derived, leafwise
 from mylib.transforms import add_decayed_weights, chain, scale, scale_by_learning_rate
 
 # Gradients saturate at 2.8e14 in float32, so that the squares of 2**32 of them can be summed.
-_HEADROOM = 16
+HEADROOM = 16
 
 
 class FactoredState(NamedTuple):
@@ -47,7 +47,7 @@ def _factored_axes(shape: tuple[int, ...]) -> list[int]:
 def _scale_by_factored_rms(
     grad: jax.Array, state: FactoredState, param: None, *, weight: jax.Array, epsilon: jax.Array
 ) -> tuple[jax.Array, dict]:
-    grad, decay = saturated(grad, _HEADROOM), decay_at(weight, None)
+    grad, decay = saturated(grad, HEADROOM), decay_at(weight, None)
     slots = dict(v_row=state.v_row, v_col=state.v_col, v=state.v)
     if state.v.shape == grad.shape:
         v = ema_of_square(state.v, grad, decay) + weight * epsilon

@@ -4,12 +4,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mylib._core import checks
 from mylib._core.arrays import nonzero
 from mylib._core.moments import Decay, abs_square
 from mylib.linalg._matrices import unit_scaled
 
 # The typical size of an entry of Adam's direction. Liu et al., 2025, arXiv:2502.16982.
 ADAM_RMS = 0.2
+BLOCK_SIZE = 1024
+
+
+def fixed(name: str, value: int | None, default: int) -> int:
+    """A whole number that decides the code. Its default is None, which no library injects."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} decides what code is compiled, so it cannot be traced. Give "
+            f"inject_hyperparams static_args={name!r}."
+        )
+    checks.positive_integer(**{name: default if value is None else value})
+    return default if value is None else int(value)
 
 
 def identities(count: int, size: int, dtype: np.dtype) -> jax.Array:

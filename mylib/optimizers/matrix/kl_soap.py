@@ -8,6 +8,7 @@ from mylib._core.types import (
 )
 from mylib.optimizers.matrix.routed import descend
 from mylib.optimizers.matrix.soap import adam_in_bases
+from mylib.routing.choices import Routing
 
 
 def scale_by_kl_soap(
@@ -18,7 +19,7 @@ def scale_by_kl_soap(
     b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """As `scale_by_soap`, with each side's covariance taken after whitening the other side.
 
@@ -61,7 +62,7 @@ def kl_soap(
     b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """KL-SOAP: `soap`, with bases from the Kronecker product that best fits the second moment.
 

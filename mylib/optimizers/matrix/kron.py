@@ -10,13 +10,22 @@ import numpy as np
 from mylib._core import checks
 from mylib._core.moments import abs_square
 from mylib._core.types import GradientTransformationExtraArgs, MaskOrFn, Scalar, ScalarOrSchedule
-from mylib._engine.matrices import matrixwise
+from mylib._engine.matrices import stackwise
 from mylib.linalg._matrices import SharedProduct, adjoint
 from mylib.linalg._triangular import invert_upper
 from mylib.optimizers.adam import scale_by_adam
-from mylib.optimizers.matrix._stacks import ADAM_RMS, identities, is_due, rms, unit_rms
+from mylib.optimizers.matrix._stacks import (
+    ADAM_RMS,
+    BLOCK_SIZE,
+    fixed,
+    identities,
+    is_due,
+    rms,
+    unit_rms,
+)
 from mylib.optimizers.matrix.muon import momentum
 from mylib.optimizers.matrix.routed import descend, routed
+from mylib.routing.choices import Routing
 from mylib.transforms import chain
 
 
@@ -100,8 +109,8 @@ def scale_by_kron(
     fit_rate: Scalar = 0.3,
     damping: Scalar = 1e-6,
     refresh_every: int = 2,
-    block_size: int = 1024,
-    routing: MaskOrFn | None = None,
+    block_size: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Whitens each matrix's momentum by two learned factors. The rest get Adam's direction.
 
@@ -121,7 +130,7 @@ def scale_by_kron(
         bounds the factors in directions that have no gradient.
       refresh_every: The steps between fits of the factors. There is also one at each of
         the first `refresh_every` steps.
-      block_size: A longer side is cut into equal blocks, each with factors of its own.
+      block_size: A longer side is cut into equal blocks. By default it is 1,024.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 
@@ -135,14 +144,14 @@ def scale_by_kron(
     """
     checks.below_one(fit_rate=fit_rate)
     checks.positive(damping=damping)
-    checks.positive_integer(refresh_every=refresh_every, block_size=block_size)
+    checks.positive_integer(refresh_every=refresh_every)
     mean = momentum(b1, nesterov=False, eps=eps)
     whiten = functools.partial(
-        matrixwise,
+        stackwise,
         _kron,
         state_type=ScaleByKronState,
         factors=_start,
-        block_size=int(block_size),
+        block_size=fixed("block_size", block_size, BLOCK_SIZE),
         fit_rate=fit_rate,
         damping=damping,
         refresh_every=refresh_every,
@@ -162,8 +171,8 @@ def kron(
     fit_rate: Scalar = 0.3,
     damping: Scalar = 1e-6,
     refresh_every: int = 2,
-    block_size: int = 1024,
-    routing: MaskOrFn | None = None,
+    block_size: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """PSGD Kron: each hidden matrix steps along its momentum, whitened from both sides.
 
@@ -185,7 +194,7 @@ def kron(
         bounds the factors in directions that have no gradient.
       refresh_every: The steps between fits of the factors. There is also one at each of
         the first `refresh_every` steps.
-      block_size: A longer side is cut into equal blocks, each with factors of its own.
+      block_size: A longer side is cut into equal blocks. By default it is 1,024.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 

@@ -19,15 +19,17 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import average, leafwise, zeros
-from mylib._engine.matrices import matrixwise
+from mylib._engine.matrices import stackwise
 from mylib._engine.views import View
 from mylib.linalg._matrices import SharedProduct
 from mylib.linalg.polar import polar_express
 from mylib.optimizers.adam import debiased_mean, scale_by_adam
-from mylib.optimizers.matrix._stacks import ADAM_RMS, unit_rms
+from mylib.optimizers.matrix._stacks import ADAM_RMS, fixed, unit_rms
 from mylib.optimizers.matrix.routed import descend, routed
+from mylib.routing.choices import Routing
 from mylib.transforms import chain
 
+_STEPS = 4
 _LEAST_EPS = 1e-30
 
 
@@ -69,12 +71,12 @@ def _muon(
 
 
 def orthogonalized_momentum(
-    b1: Scalar, nesterov: bool, eps: Scalar, steps: int, mu_dtype: DTypeLike | None
+    b1: Scalar, nesterov: bool, eps: Scalar, steps: int | None, mu_dtype: DTypeLike | None
 ) -> Callable[[tuple[View, ...]], GradientTransformationExtraArgs]:
     """Muon's direction, for the matrices that it is given."""
-    checks.positive_integer(steps=steps)
+    options = dict(steps=fixed("steps", steps, _STEPS))
     mean = momentum(b1, nesterov, eps, mu_dtype)
-    return lambda views: chain(mean, matrixwise(_muon, views, options=dict(steps=int(steps))))
+    return lambda views: chain(mean, stackwise(_muon, views, options=options))
 
 
 def scale_by_muon(
@@ -83,9 +85,9 @@ def scale_by_muon(
     eps: Scalar = 1e-8,
     *,
     nesterov: bool = True,
-    steps: int = 4,
+    steps: int | None = None,
     mu_dtype: DTypeLike | None = None,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Orthogonalises the momentum of each m x n matrix. Other parameters get Adam's direction.
 
@@ -100,7 +102,7 @@ def scale_by_muon(
       eps: Added to the denominator of that Adam step. A matrix's momentum is dropped where it is
         below `eps` and the gradient is zero, so that an unused matrix comes to rest.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: The number of polynomials in `linalg.orthogonalize`. More are slower and more exact.
+      steps: The number of polynomials in `linalg.orthogonalize`, by default 4.
       mu_dtype: The dtype to store the momentum in. By default it is float32 or better.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
@@ -126,9 +128,9 @@ def muon(
     weight_decay: ScalarOrSchedule = 1e-4,
     mask: MaskOrFn | None = None,
     nesterov: bool = True,
-    steps: int = 4,
+    steps: int | None = None,
     mu_dtype: DTypeLike | None = None,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Muon: each hidden matrix steps along its momentum, with all singular values made equal.
 
@@ -146,7 +148,7 @@ def muon(
       weight_decay: The decoupled decay, a number or a schedule. It is multiplied by the rate.
       mask: True for the parameters to decay, as a tree or a function of them. None decays all.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: The number of polynomials in `linalg.orthogonalize`. More are slower and more exact.
+      steps: The number of polynomials in `linalg.orthogonalize`, by default 4.
       mu_dtype: The dtype to store the momentum in. By default it is float32 or better.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
@@ -192,8 +194,8 @@ def scale_by_normuon(
     eps: Scalar = 1e-8,
     *,
     nesterov: bool = True,
-    steps: int = 4,
-    routing: MaskOrFn | None = None,
+    steps: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Muon's direction with the neurons evened out. Other parameters get Adam's direction.
 
@@ -209,7 +211,7 @@ def scale_by_normuon(
       eps: Added to the roots of both. A matrix's momentum is dropped where it is below `eps` and
         the gradient is zero, so that an unused matrix comes to rest.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: The number of polynomials in `linalg.orthogonalize`. More are slower and more exact.
+      steps: The number of polynomials in `linalg.orthogonalize`, by default 4.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 
@@ -223,13 +225,15 @@ def scale_by_normuon(
     """
     checks.below_one(b2=b2)
     checks.non_negative(eps=eps)
-    checks.positive_integer(steps=steps)
     mean = momentum(b1, nesterov, eps)
     hyper: dict[str, Any] = dict(
-        factors=_neuron_squares, options=dict(steps=int(steps)), b2=average(b2), eps=eps
+        factors=_neuron_squares,
+        options=dict(steps=fixed("steps", steps, _STEPS)),
+        b2=average(b2),
+        eps=eps,
     )
     return routed(
-        lambda views: chain(mean, matrixwise(_normuon, views, ScaleByNorMuonState, **hyper)),
+        lambda views: chain(mean, stackwise(_normuon, views, ScaleByNorMuonState, **hyper)),
         scale_by_adam(b1, b2, eps),
         routing,
     )
@@ -244,8 +248,8 @@ def normuon(
     weight_decay: ScalarOrSchedule = 1e-4,
     mask: MaskOrFn | None = None,
     nesterov: bool = True,
-    steps: int = 4,
-    routing: MaskOrFn | None = None,
+    steps: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """NorMuon: Muon, with each output's weights divided by the running size of their steps.
 
@@ -262,7 +266,7 @@ def normuon(
       weight_decay: The decoupled decay, a number or a schedule. It is multiplied by the rate.
       mask: True for the parameters to decay, as a tree or a function of them. None decays all.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: The number of polynomials in `linalg.orthogonalize`. More are slower and more exact.
+      steps: The number of polynomials in `linalg.orthogonalize`, by default 4.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 

@@ -18,12 +18,14 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import average, squares, zeros
-from mylib._engine.matrices import matrixwise
+from mylib._engine.matrices import stackwise
 from mylib.linalg import inverse_root
 from mylib.linalg._matrices import SharedProduct, adjoint, identity_like
 from mylib.optimizers.adam import scale_by_adam
 from mylib.optimizers.matrix._stacks import (
+    BLOCK_SIZE,
     diagonal,
+    fixed,
     identities,
     in_running_units,
     is_due,
@@ -31,6 +33,7 @@ from mylib.optimizers.matrix._stacks import (
     unit_rms,
 )
 from mylib.optimizers.matrix.routed import descend, routed
+from mylib.routing.choices import Routing
 
 
 class ShampooFactors(NamedTuple):
@@ -98,11 +101,11 @@ def scale_by_shampoo(
     b2: Scalar = 0.95,
     eps: Scalar = 1e-8,
     *,
-    root: int = 2,
+    root: int | None = None,
     damping: Scalar = 1e-4,
     refresh_every: int = 10,
-    block_size: int = 1024,
-    routing: MaskOrFn | None = None,
+    block_size: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Preconditions each matrix by inverse roots of its covariances. The rest get Adam's direction.
 
@@ -117,11 +120,11 @@ def scale_by_shampoo(
       b1: The decay of the average gradient.
       b2: The decay of the covariances, and of Adam's second moment.
       eps: Added to the denominator of Adam's step, which sets the length of a matrix's step too.
-      root: The order of the roots. The first paper has 4, which trains more slowly.
+      root: The order of the roots, by default 2. The first paper has 4, which trains more slowly.
       damping: Added to the covariances' eigenvalues, relative to their mean.
       refresh_every: The steps between computations of the roots. There is also one at each of
         the first `refresh_every` steps.
-      block_size: A longer side is cut into equal blocks, each with factors of its own.
+      block_size: A longer side is cut into equal blocks. By default it is 1,024.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 
@@ -134,16 +137,16 @@ def scale_by_shampoo(
     Array([141.,   5.], dtype=float32)
     """
     checks.non_negative(damping=damping)
-    checks.positive_integer(root=root, refresh_every=refresh_every, block_size=block_size)
+    checks.positive_integer(refresh_every=refresh_every)
     rest = scale_by_adam(b1, b2, eps)
     for_matrices = functools.partial(
-        matrixwise,
+        stackwise,
         _shampoo,
         state_type=ScaleByShampooState,
         slots=dict(mu=zeros(), nu=squares()),
         factors=_start,
-        block_size=int(block_size),
-        options=dict(root=int(root)),
+        block_size=fixed("block_size", block_size, BLOCK_SIZE),
+        options=dict(root=fixed("root", root, 2)),
         b1=average(b1),
         b2=average(b2),
         eps=eps,
@@ -161,11 +164,11 @@ def shampoo(
     *,
     weight_decay: ScalarOrSchedule = 1e-4,
     mask: MaskOrFn | None = None,
-    root: int = 2,
+    root: int | None = None,
     damping: Scalar = 1e-4,
     refresh_every: int = 10,
-    block_size: int = 1024,
-    routing: MaskOrFn | None = None,
+    block_size: int | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Shampoo: momentum between inverse roots of the gradient's row and column covariances.
 
@@ -181,11 +184,11 @@ def shampoo(
       eps: Added to the denominator of Adam's step, which sets the length of a matrix's step too.
       weight_decay: The decoupled decay, a number or a schedule. It is multiplied by the rate.
       mask: True for the parameters to decay, as a tree or a function of them. None decays all.
-      root: The order of the roots. The first paper has 4, which trains more slowly.
+      root: The order of the roots, by default 2. The first paper has 4, which trains more slowly.
       damping: Added to the covariances' eigenvalues, relative to their mean.
       refresh_every: The steps between computations of the roots. There is also one at each of
         the first `refresh_every` steps.
-      block_size: A longer side is cut into equal blocks, each with factors of its own.
+      block_size: A longer side is cut into equal blocks. By default it is 1,024.
       routing: Overrides which parameters are matrices, and their axes: the result of `find_roles`,
         a dict from path patterns to roles or `MatrixAxes`, or a tree of those.
 

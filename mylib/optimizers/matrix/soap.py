@@ -22,12 +22,13 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import average, squares, zeros
-from mylib._engine.matrices import matrixwise
+from mylib._engine.matrices import stackwise
 from mylib.linalg import qr
 from mylib.linalg._matrices import SharedProduct, adjoint, identity_like
 from mylib.optimizers.adam import scale_by_adam
 from mylib.optimizers.matrix._stacks import diagonal, identities, in_running_units, is_due
 from mylib.optimizers.matrix.routed import descend, routed
+from mylib.routing.choices import Routing
 
 # Added to eigenvalues, relative to their mean. Directions without gradient then stay as they are.
 _DAMPING = 1e-4
@@ -167,14 +168,14 @@ def adam_in_bases(
     b3: Scalar,
     refresh_every: int,
     max_size: int,
-    routing: MaskOrFn | None,
+    routing: Routing | None,
 ) -> GradientTransformationExtraArgs:
     """SOAP or KL-SOAP for the matrices, and Adam for the rest."""
     checks.below_one(b3=b3)
     checks.positive_integer(refresh_every=refresh_every, max_size=max_size)
     rest = scale_by_adam(b1, b2, eps)
     for_matrices = functools.partial(
-        matrixwise,
+        stackwise,
         _kl_soap if kl else _soap,
         state_type=ScaleBySoapState,
         slots=dict(mu=zeros(), nu=squares()),
@@ -196,7 +197,7 @@ def scale_by_soap(
     b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """Adam's direction, which for a matrix is taken in the eigenbases of its covariances.
 
@@ -240,7 +241,7 @@ def soap(
     b3: Scalar = 0.95,
     refresh_every: int = 10,
     max_size: int = 4096,
-    routing: MaskOrFn | None = None,
+    routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
     """SOAP: AdamW, run for each hidden matrix in the eigenbases of its row and column covariances.
 

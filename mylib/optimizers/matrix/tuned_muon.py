@@ -48,7 +48,7 @@ def tuned_muon(
     mask: MaskOrFn | None = None,
     embedding_scale: Scalar | None = None,
     nesterov: bool = True,
-    steps: int = 4,
+    steps: int | None = None,
     mu_dtype: DTypeLike | None = None,
     routing: Routing | None = None,
 ) -> GradientTransformationExtraArgs:
@@ -70,7 +70,7 @@ def tuned_muon(
       embedding_scale: A factor in place of `sqrt(features)`, for every table, tied or not. For
         pretrained embeddings, use 1.
       nesterov: Look one step ahead with the matrices' momentum.
-      steps: The number of polynomials that `linalg.orthogonalize` applies.
+      steps: The number of polynomials that `linalg.orthogonalize` applies, by default 4.
       mu_dtype: The dtype to store the momentum in. By default it is float32 or better.
       routing: Overrides which parameters are matrices and tables, and their axes: the result of
         `find_roles`, a dict from path patterns to roles or `MatrixAxes`, or a tree of those. See

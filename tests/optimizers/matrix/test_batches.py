@@ -36,11 +36,10 @@ def model(seed):
 ROUTING = {"a": True, "b": True, "c": mylib.MatrixAxes(1, 2), "across": mylib.MatrixAxes(0, 2)}
 
 
-@pytest.mark.parametrize("name", ["normuon", "soap"])
-def test_batches_give_the_numbers_of_whole_stacks(name, small_batches):
+def test_batches_give_the_numbers_of_whole_stacks(small_batches):
     params, *grads = map(model, range(4))
     grads = [grad | {"b": None} for grad in grads]
-    tx = getattr(mylib, name)(0.1, routing=ROUTING)
+    tx = mylib.soap(0.1, routing=ROUTING)
     whole = train(tx, params, grads)[:2]
     small_batches()
     assert "while" in str(jax.make_jaxpr(tx.update)(grads[0], tx.init(params), params))

@@ -1,0 +1,191 @@
+"""Finding, for each part of the new state, the saved part that it continues."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mylib._core import dtypes
+from mylib._migration import factors, moments, reading
+from mylib._migration.factors import Matrix
+from mylib._migration.moments import ADAMS, COUNTERS, Fields
+from mylib._migration.past import Past
+from mylib._migration.reading import Names, Saved
+from mylib._migration.target import Record, Target
+
+# These describe the loss as a function of all the parameters: L-BFGS's memory, a line search's.
+_INSEPARABLE = frozenset({"weights_memory", "grad"})
+
+
+class _Carried(NamedTuple):
+    """One parameter's saved moments, in a new record's fields, and where they are from."""
+
+    source: Saved | None
+    fields: Fields
+
+
+@dataclasses.dataclass
+class Migration:
+    """Fills in a fresh state from a saved one."""
+
+    past: Past
+    target: Target
+    names: Names
+    grads: Mapping[str, Any]
+    # The names of what has started afresh, by a list of its fields.
+    afresh: dict[str, list[str]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(list)
+    )
+
+    def fill(self, record: Record) -> None:
+        """Replaces every array of a record that continues a saved one."""
+        stacked = self.target.read(record.factors)
+        matrices = factors.by_parameter(record.views, stacked)
+        kept = self._keep_factors(record, matrices)
+        carried = {name: self._carried(record, name, kept.get(name)) for name in record.moments}
+        main = self._main_source(record, [*kept.values(), *(x.source for x in carried.values())])
+        if main is None or not self._can_go_on(record, main, carried):
+            self._note(record.shared, f"the state at {record.path!r}")
+            carried, kept = dict.fromkeys(carried, _Carried(None, {})), {}
+        else:
+            self._fill_shared(record, main)
+            for name, (source, own) in carried.items():
+                if name not in kept:
+                    is_young = bool(source and self.past.count(source) < self.past.count(main))
+                    own = self._completed(record, name, own, is_young)
+                    own = self._in_units(record, name, own, matrices.get(name))
+                for field, arrays in own.items():
+                    self.target.fill(record.moments[name][field], arrays)
+            self.target.fill(record.factors, stacked)
+        for name, (_, own) in carried.items():
+            self._note(record.moments[name].keys() - own.keys(), name)
+        for name in sorted(matrices.keys() - kept.keys()):
+            self._note(["factors"], name)
+
+    def report(self) -> str:
+        """What started afresh, and which saved parameters are no more."""
+        lines = [f"{what} started afresh for {', '.join(x)}." for what, x in self.afresh.items()]
+        gone = {x for x in self.past.old_names if self.names.owner(self.names.new(x)) is None}
+        if whole := ", ".join(sorted(x for x in gone if x.rpartition("/")[0] not in gone - {x})):
+            lines.append(f"The state of {whole} was dropped. If it has moved, pass renamed.")
+        return "\n".join(lines)
+
+    def _note(self, fields: Collection[str], name: str) -> None:
+        if fields:
+            self.afresh[", ".join(sorted(fields))].append(name)
+
+    def _keep_factors(self, record: Record, matrices: dict[str, Matrix]) -> dict[str, Saved]:
+        """Copies the factors that are still for the same matrices, and says whose they were."""
+        kept = {}
+        for name, matrix in matrices.items():
+            rivals = [x for x in self.target.like(record) if name in x.matrix_names]
+            holders = [x for x in self.past.like(record) if name in self.past.matrices[x]]
+            source = _counterpart(record, rivals, holders)
+            if source and matrix.take_over(self.past.matrices[source][name]):
+                kept[name] = source
+        return kept
+
+    def _carried(self, record: Record, name: str, with_factors: Saved | None) -> _Carried:
+        if with_factors:
+            return _Carried(with_factors, self.past.moments[with_factors][name])
+        places = record.moments[name]
+        rivals = [x for x in self.target.like(record) if name in x.moments]
+        holders = [x for x in self.past.like(record) if name in self.past.moments[x]]
+        source = _counterpart(record, rivals, holders)
+        if source and "factors" not in record.fields:
+            own = moments.saturated(source.fields, self.past.moments[source][name])
+            fits = all(self.target.fits(places[field], own.get(field, {})) for field in places)
+        else:
+            source = source or self._other_optimizers(record, name)
+            adams = self.past.as_adams(source, name) if source else {}
+            wanted = moments.like_adams(record.fields, places)
+            own = {wanted[kind]: arrays for kind, arrays in adams.items() if kind in wanted}
+            # NovoGrad's and GaLore's moments have Adam's names, but not its shapes or meaning.
+            shapes = {x.shape for arrays in adams.values() for x in arrays.values()}
+            fits = len(shapes) == 1 and all(self.target.fits(places[f], own[f]) for f in own)
+        return _Carried(source, own) if own and fits else _Carried(None, {})
+
+    def _other_optimizers(self, record: Record, name: str) -> Saved | None:
+        """The record with other fields that has a parameter's moments as Adam would."""
+
+        def has_them(fields: frozenset[str], by_name: Mapping[str, Any]) -> bool:
+            return bool(moments.like_adams(fields, by_name.get(name, {})))
+
+        rivals = [x for x in self.target.records if has_them(x.fields, x.moments)]
+        holders = [x for x in self.past.records if has_them(x.fields, self.past.moments[x])]
+        return _counterpart(record, rivals, holders) if record in rivals else None
+
+    def _main_source(self, record: Record, sources: list[Saved | None]) -> Saved | None:
+        """The record whose count, and whatever else all parameters share, goes on."""
+        if sources or record.factors:
+            return max(filter(None, sources), key=self.past.count, default=None)
+        return _counterpart(record, self.target.like(record), self.past.like(record))
+
+    def _can_go_on(self, record: Record, saved: Saved, carried: dict[str, _Carried]) -> bool:
+        """Whether nothing in the record ties all the parameters together, or they are the same."""
+        if saved.fields != record.fields:
+            return True
+        size = sum(map(np.size, self.names.parameters.values()))
+        for field, places in record.shared.items():
+            own = saved.shared(field).get("")
+            if own is not None and own.ndim and dtypes.is_inexact(own):
+                # A vector of all the parameters has them in the order of their names.
+                is_reordered = self.names.renamed and (size in own.shape or field in ADAMS)
+                if is_reordered or not self.target.fits(places, {"": own}):
+                    return False
+        if not record.fields & _INSEPARABLE:
+            return True
+        is_whole = all(x.source for x in carried.values())
+        return is_whole and self.past.parameters_of(saved) == carried.keys()
+
+    def _fill_shared(self, record: Record, saved: Saved) -> None:
+        is_alike = saved.fields == record.fields
+        own = {field: saved.shared(field) for field in record.shared if is_alike}
+        own = moments.saturated(saved.fields, own)
+        for field, places in record.shared.items():
+            if self.target.fits(places, own.get(field, {})):
+                self.target.fill(places, own[field])
+            elif field in COUNTERS:
+                self.target.fill(places, {"": self.past.count(saved)})
+            elif is_alike:
+                self._note([field], f"the state at {record.path!r}")
+
+    def _completed(self, record: Record, name: str, own: Fields, is_young: bool) -> Fields:
+        """`own`, with a start for each second moment that the record's count is too high for."""
+        if record.fields.isdisjoint(COUNTERS):
+            return own
+        places, own = record.moments[name], dict(own)
+        evidence = [own[field][name] for field in ("mu", "m1") if field in own]
+        evidence += [reading.on_host(self.grads[name])] if name in self.grads else []
+
+        def start(field: str, shape: tuple[int, ...]) -> np.ndarray | float:
+            if any(x.any() for x in evidence):
+                return moments.level_from(evidence, shape)
+            return moments.level_for(shape, self.past.levels(field, record.fields))
+
+        for field in moments.squares_among(record.fields, places):
+            # AMSGrad's maximum follows `nu` at the next step.
+            if field != "nu_max" and (is_young or field not in own):
+                arrays = own.get(field) or self.target.read(places[field])
+                own[field] = {k: np.maximum(x, start(field, x.shape)) for k, x in arrays.items()}
+        return own
+
+    def _in_units(self, record: Record, name: str, own: Fields, matrix: Matrix | None) -> Fields:
+        """Adam's moments as SOAP or Shampoo keeps them, if the record is one of theirs."""
+        if not (matrix and matrix.has_units):
+            return own
+        mu = own.get("mu") or self.target.read(record.moments[name]["mu"])
+        mean, square = factors.from_adams(matrix, mu[name], own["nu"][name])
+        return {"mu": {name: mean}, "nu": {name: square}}
+
+
+def _counterpart(record: Record, rivals: list[Record], saved: list[Saved]) -> Saved | None:
+    """Of several that are alike, as in a chain of two momenta, the one in the same position."""
+    if len(saved) == len(rivals):
+        return saved[rivals.index(record)]
+    if record.fields == {"count"} and saved:  # Every schedule follows the same steps.
+        return saved[-1]
+    only = saved[0] if len(saved) == 1 and record is rivals[0] else None
+    return next((x for x in saved if x.path == record.path), only)

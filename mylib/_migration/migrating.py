@@ -1,0 +1,79 @@
+"""`migrate_state`."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from mylib._core import checks, dtypes, paths
+from mylib._core.types import GradientTransformation, OptState, Params, Updates
+from mylib._migration import reading
+from mylib._migration.matching import Migration
+from mylib._migration.past import Past
+from mylib._migration.target import Target
+
+_LOG = logging.getLogger("mylib")
+
+
+def migrate_state(
+    saved: Any,
+    tx: GradientTransformation,
+    params: Params,
+    *,
+    renamed: Mapping[str, str] | None = None,
+    grads: Updates | None = None,
+) -> OptState:
+    """A state for `tx` and `params` that keeps all of `saved` that still has a meaning.
+
+    Use it to change the optimizer, the model, the routing, a mask or 8-bit wrapping in mid-run, or
+    to open a checkpoint whose layout is not `tx`'s. Moments are matched by their parameters' paths,
+    never by position. What starts afresh, and what is left over, is logged as a warning to the
+    "mylib" logger. `docs/migrating.md` says what is carried from which optimizer to which.
+
+    Args:
+      saved: A state from any release of mylib or from Optax, or the nested dict that Flax's
+        `msgpack_restore` or Orbax gives for one with no target. It is read on the host.
+      tx: The transformation to go on with.
+      params: The parameters to go on with.
+      renamed: The new beginning of the paths that have changed, as `{"old/prefix": "new/prefix"}`.
+      grads: A gradient for `params`. A new layer's second moment cannot start at zero in mid-run,
+        where no bias correction makes up for that, so it starts at the level of this gradient, or
+        by default of the layers like it. Give it if a new layer's gradient may be much larger.
+
+    Returns:
+      A state with the structure, dtypes and shardings of `tx.init(params)`, in new buffers.
+
+    >>> params = {"kernel": jnp.eye(2), "bias": jnp.ones(2)}
+    >>> adamw = mylib.adamw(1e-3)
+    >>> _, saved = adamw.update(params, adamw.init(params), params)
+    >>> grown = {"first": params, "second": params}
+    >>> state = mylib.migrate_state(saved, mylib.muon(1e-3), grown, renamed={"": "first"})
+    >>> momentum = mylib.tree.get(state[0].inner_states["matrix"], "mu")
+    >>> momentum["first"]["kernel"].max().round(3), momentum["second"]["kernel"].max()
+    (Array(0.1, dtype=float32), Array(0., dtype=float32))
+    """
+    checks.transformation("tx", tx)
+    # `lookahead` keeps state for its fast weights alone.
+    trained = params.fast if getattr(params, "_fields", None) == ("fast", "slow") else params
+    parameters = _arrays(trained)
+    names = reading.Names(parameters, renamed)
+    rounding_counts: list[Any] = []
+    root = reading.without_codes(reading.as_dicts(saved), rounding_counts)
+    if "" not in parameters and parameters.keys() & reading.arrays_in(root).keys():
+        raise ValueError(
+            "migrate_state: saved has the paths of the parameters, and not of a state for them. "
+            "Call migrate_state(saved_state, tx, params)."
+        )
+    target = Target(tx.init(params), names)
+    past = Past(root, target.records, names, trained)
+    names.require_used(past.old_names)
+    migration = Migration(past, target, names, _arrays(grads))
+    for record in target.records:
+        migration.fill(record)
+    if report := migration.report():
+        _LOG.warning("migrate_state: %s", report)
+    return target.finished(rounding_counts)
+
+
+def _arrays(tree: Params) -> dict[str, Any]:
+    index, leaves, _ = paths.flatten_by_name(tree)
+    return {name: leaves[i] for name, i in index.items() if dtypes.is_array(leaves[i])}

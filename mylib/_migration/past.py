@@ -1,0 +1,119 @@
+"""What a saved state knows about each of today's parameters."""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from mylib._core.types import Params
+from mylib._engine.views import View
+from mylib._migration import factors, moments, reading
+from mylib._migration.factors import Matrix
+from mylib._migration.moments import ADAMS, COUNTERS, Fields
+from mylib._migration.reading import Names, Node, Saved
+from mylib._migration.target import Record
+from mylib.routing import stored
+
+# The count for averages that were kept without one, and so without a bias correction.
+_LONG_AGO = 10_000
+
+
+class Past:
+    """The saved records. One is recognised if `wanted` has its fields, or if it has Adam's."""
+
+    def __init__(self, root: Node, wanted: list[Record], names: Names, params: Params) -> None:
+        self._wanted, self._names, self._params = wanted, names, params
+        self._per_parameter: dict[frozenset[str], set[str]] = collections.defaultdict(set)
+        for record in wanted:
+            self._per_parameter[record.fields].update(*record.moments.values())
+        self.records = reading.records_in(root, names, self._fields_of)
+        self.old_names = {
+            name
+            for x in self.records
+            for field in self._like_params(x)
+            for name in x.as_saved(field)
+        }
+        self.moments = {x: self._by_parameter(x) for x in self.records}
+        self.matrices: dict[Saved, dict[str, Matrix]] = {
+            x: factors.saved_matrices(x, self._hints()) if "factors" in x.fields else {}
+            for x in self.records
+        }
+        self.levels = functools.cache(self._levels)
+
+    def like(self, record: Record) -> list[Saved]:
+        """The records that have the same fields."""
+        return [x for x in self.records if x.fields == record.fields]
+
+    def parameters_of(self, saved: Saved) -> set[str]:
+        """The new names of a record's parameters, including those that are no more."""
+        return {name for field in self._like_params(saved) for name in saved.moments(field)}
+
+    def count(self, saved: Saved) -> int:
+        """The steps taken. A record that has no count is as old as the oldest."""
+        for records in ([saved], self.records):
+            counts = [x for one in records for f in COUNTERS for x in one.shared(f).values()]
+            if counts:
+                return max(int(x.max()) for x in counts)
+        return _LONG_AGO
+
+    def as_adams(self, saved: Saved, name: str) -> Fields:
+        """A parameter's averages of the gradient and of its square, as far as a record has them."""
+        own = self.moments[saved][name]
+        own = {kind: own[field] for kind, field in moments.like_adams(saved.fields, own).items()}
+        if "factors" not in saved.fields:
+            return moments.saturated(saved.fields, own)
+        matrix = self.matrices[saved].get(name)
+        if not (matrix and matrix.has_units):
+            return {}
+        mu, nu = factors.to_adams(matrix, own["mu"][name], own["nu"][name])
+        return moments.saturated(
+            saved.fields, {"mu": {name: mu}, "nu": {name: nu}}, matrix.view.dtype
+        )
+
+    def _levels(self, field: str, fields: frozenset[str]) -> list[tuple[tuple[int, ...], float]]:
+        """The shape and level of each second moment that is like those in a record's field."""
+        # Adafactor's three fields stand in for each other, as a leaf uses only some.
+        kinds = ("v", "v_row", "v_col") if "v_row" in fields else (field,)
+
+        def squares(saved: Saved, name: str) -> Iterator[np.ndarray]:
+            if saved.fields == fields and "factors" not in fields:
+                own = moments.saturated(fields, self.moments[saved][name])
+            else:
+                own = self.as_adams(saved, name)
+            return (x for kind in kinds for x in own.get(kind, {}).values())
+
+        found = (
+            x for one in self.records for name in self.moments[one] for x in squares(one, name)
+        )
+        return [(x.shape, moments.level(x)) for x in found]
+
+    def _fields_of(self, node: Node) -> tuple[frozenset[str], set[str]] | None:
+        keys = frozenset(node)
+        # NNX leaves out the fields that have no arrays.
+        abridged = (x.fields for x in self._wanted if keys and x.fields > keys == x.filled_fields)
+        fields = keys if keys in self._per_parameter else next(abridged, None)
+        if fields is None and not keys & ADAMS:
+            return None
+        return fields or keys, self._per_parameter.get(fields or keys, set()) | ADAMS | {"factors"}
+
+    def _like_params(self, saved: Saved) -> set[str]:
+        known = self._per_parameter.get(saved.fields)
+        is_flat = any(ADAMS & x.shared.keys() for x in self._wanted if x.fields == saved.fields)
+        return known or (set() if is_flat else set(saved.fields & ADAMS))
+
+    def _by_parameter(self, saved: Saved) -> dict[str, Fields]:
+        found: dict[str, Fields] = {}
+        for field in self._like_params(saved):
+            for name, x in saved.moments(field).items():
+                if (owner := self._names.owner(name)) is not None:
+                    found.setdefault(owner, {}).setdefault(field, {})[name] = x
+        return found
+
+    def _hints(self) -> Iterator[dict[str, View]]:
+        """How format 1 may have seen the parameters: as `tx` does, or as its own default did."""
+        shapes = {name: np.shape(x) for name, x in self._names.parameters.items()}
+        matrices = {name for name, shape in shapes.items() if len(shape) > 1 and all(shape)}
+        default = {view.name: view for view in stored.views_in(self._params, matrices)}
+        yield default | {view.name: view for x in self._wanted for view in x.views}
+        yield default
