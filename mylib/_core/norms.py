@@ -3,20 +3,26 @@
 A sum of squares that leaves the dtype's range is taken again, of entries scaled by a power of two.
 """
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mylib._core import dtypes
 from mylib._core.arrays import nonzero
+from mylib._core.moments import abs_square
 from mylib._core.rescue import SMALL
 from mylib._core.types import Scalar
 
 Axes: TypeAlias = tuple[int, ...]
+
+# Up to this many entries, three sums in one kernel cost a CPU less than a branch.
+_TINY = 256
 
 
 class Scaled(NamedTuple):
@@ -70,11 +76,14 @@ def scaled_norms(groups: Sequence[Sequence[Term]], negligible: Scalar = 0.0) -> 
     Norms below `negligible` may lose their digits, which saves a pass where a slice is all zeros.
     """
     joined = [_join_small(list(group)) for group in groups]
-    # Small groups share a loop. A large one has its own, so that its arrays can be freed sooner.
-    small = [i for i, group in enumerate(joined) if sum(term.x.size for term in group) <= SMALL]
+    # Small groups share a branch. A large one has its own, so that its arrays can be freed sooner.
+    batches = collections.defaultdict(list)
+    for i, group in enumerate(joined):
+        size = sum(term.x.size for term in group)
+        batches["tiny" if size <= _TINY else "small" if size <= SMALL else i].append(i)
     results: dict[int, Scaled] = {}
-    for batch in [small, *([i] for i in sorted(set(range(len(joined))) - set(small)))]:
-        norms = _norms([joined[i] for i in batch], negligible * 1.0) if batch else []
+    for kind, batch in batches.items():
+        norms = _norms(kind == "tiny", [joined[i] for i in batch], negligible * 1.0)
         results.update(zip(batch, norms, strict=True))
     return [results[i] for i in range(len(joined))]
 
@@ -114,26 +123,28 @@ def _is_whole(leaf: jax.Array) -> bool:
     return jax.typeof(leaf).sharding.mesh.empty
 
 
-@jax.custom_jvp
-def _norms(groups: list[list[Term]], negligible: Scalar) -> list[Scaled]:
-    return _compiled_norms(groups, negligible)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.jit, static_argnums=0)
+def _norms(are_tiny: bool, groups: list[list[Term]], negligible: Scalar) -> list[Scaled]:
+    def in_one_pass() -> list[Scaled]:
+        return [_best_of_three(group, negligible) for group in groups]
 
-
-@jax.jit
-def _compiled_norms(groups: list[list[Term]], negligible: Scalar) -> list[Scaled]:
-    sums = jax.lax.platform_dependent(groups, negligible, cpu=_in_a_loop, default=_at_every_scale)
-    return [_root(*pair) for pair in sums]
+    if are_tiny:
+        return in_one_pass()
+    # On a CPU a pass over memory is dear. On an accelerator a branch would wait for the host.
+    on_demand = functools.partial(_on_demand, groups, negligible)
+    return jax.lax.platform_dependent(cpu=on_demand, default=in_one_pass)
 
 
 @_norms.defjvp
-def _norms_jvp(primals: tuple, tangents: tuple) -> tuple[list[Scaled], list[Scaled]]:
+def _norms_jvp(are_tiny: bool, primals: tuple, tangents: tuple) -> tuple[list, list]:
     def slope(term: Term, change: Term, own: Scaled) -> jax.Array:
         x = term.entries
         scale, divisor = (term.spread(y).astype(x.dtype) for y in (own.scale, nonzero(own.scaled)))
         product = jnp.conj(x * scale / divisor) * change.entries
         return jnp.sum(product.real, term.axes).astype(own.scale.dtype)
 
-    norms = _norms(*primals)
+    norms = _norms(are_tiny, *primals)
     slopes = [
         sum(slope(*pair, own) for pair in zip(group, changes, strict=True)) * own.scale
         for group, changes, own in zip(primals[0], tangents[0], norms, strict=True)
@@ -141,62 +152,71 @@ def _norms_jvp(primals: tuple, tangents: tuple) -> tuple[list[Scaled], list[Scal
     return norms, [Scaled(x, jnp.zeros_like(x)) for x in slopes]
 
 
-def _in_a_loop(groups: list[list[Term]], negligible: Scalar) -> list[tuple[jax.Array, jax.Array]]:
-    """On a CPU a pass over memory is dear, so a second is made only on demand, by the same code."""
-
-    def goes_on(carry: tuple) -> jax.Array:
-        passes, totals = carry[0], [total for total, _ in carry[1]]
-        # One kernel tests them all, unless joining them would gather them from a mesh.
-        if all(_is_whole(total) and total.dtype == totals[0].dtype for total in totals):
-            totals = [jnp.concatenate([jax.lax.reshape(x, (x.size,)) for x in totals])]
-        in_range = jnp.array([(_best_scale(total, negligible) == 1).all() for total in totals])
-        return (passes == 0) | ((passes == 1) & ~in_range.all())
-
-    def one_pass(carry: tuple) -> tuple:
-        pairs = zip(groups, carry[1], strict=True)
-        return carry[0] + 1, [_next_sum(group, total, negligible) for group, (total, _) in pairs]
-
-    ones = [jnp.ones_like(_best_of_three.eval_shape(group, negligible)[0]) for group in groups]
-    return jax.lax.while_loop(goes_on, one_pass, (0, [(one, one) for one in ones]))[1]
-
-
-@jax.jit
-def _next_sum(group: list[Term], last: jax.Array, negligible: Scalar) -> tuple[jax.Array, ...]:
-    scale = _best_scale(last, negligible)
-    # Apart, or XLA would square a constant on its own, and store a scale that terms have in common.
-    apart = [jax.lax.optimization_barrier((term, scale)) for term in group]
-    return _total([_sum(term, own, jnp.square) for term, own in apart]), scale
-
-
-def _at_every_scale(groups: list[list[Term]], negligible: Scalar) -> list[tuple[jax.Array, ...]]:
-    """On an accelerator a loop would wait for the host, while three sums cost no more than one."""
-    return [_best_of_three(group, negligible) for group in groups]
-
-
-@jax.jit
-def _best_of_three(group: list[Term], negligible: Scalar) -> tuple[jax.Array, ...]:
-    total = _total([_sum(term, None, jnp.square) for term in group])
-    scale, factor = _best_scale(total, negligible), _range_factor(total)
-    shrunk, grown = (
-        _total([_sum(term, jnp.full_like(total, x), _unmatched_square) for term in group])
-        for x in (1 / factor, factor)
+def _on_demand(groups: list[list[Term]], negligible: Scalar) -> list[Scaled]:
+    """Plain sums, and a second pass if any has left the range."""
+    totals = [_plain_sum(group) for group in groups]
+    # One kernel tests them all, unless joining them would gather them from a mesh.
+    tested = totals
+    if all(_is_whole(total) and total.dtype == totals[0].dtype for total in totals):
+        tested = [jnp.concatenate([jax.lax.reshape(total, (total.size,)) for total in totals])]
+    in_range = jnp.array([(_best_scale(total, negligible) == 1).all() for total in tested]).all()
+    return jax.lax.cond(
+        in_range,
+        lambda: list(map(_unscaled, totals)),
+        lambda: [_second_pass(*pair, negligible) for pair in zip(groups, totals, strict=True)],
     )
-    return jnp.where(scale < 1, shrunk, jnp.where(scale > 1, grown, total)), scale
 
 
-def _unmatched_square(y: jax.Array) -> jax.Array:
-    """If the two factors were the same, XLA would square a constant in them on its own."""
-    return y * jnp.minimum(y, jnp.finfo(y.dtype).max)
+@jax.jit
+def _unscaled(total: jax.Array) -> Scaled:
+    return Scaled(jnp.sqrt(total), jnp.ones_like(total))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _sum(term: Term, scale: jax.Array | None, square: Callable[..., jax.Array]) -> jax.Array:
-    """The sum of the squares of the entries times `scale`."""
-    x = term.entries
-    parts = [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
-    if scale is not None:
-        parts = [dtypes.cast(part, scale.dtype) * term.spread(scale) for part in parts]
-    return _total([jnp.sum(square(part), term.axes) for part in parts])
+@jax.jit
+def _plain_sum(group: list[Term]) -> jax.Array:
+    # XLA would store a widened copy that the rule shares.
+    apart = [jax.lax.optimization_barrier(t) if dtypes.is_half(t.x) else t for t in group]
+    return _total([jnp.sum(abs_square(term.entries), term.axes) for term in apart])
+
+
+@jax.jit
+def _second_pass(group: list[Term], total: jax.Array, negligible: Scalar) -> Scaled:
+    scale, sums = _best_scale(total, negligible), []
+    for term in group:
+        # XLA would square a constant on its own, and store a scale that the terms share.
+        term, own = jax.lax.optimization_barrier((term, scale))
+        x = dtypes.cast(term.entries, dtypes.wide(term.entries.dtype, own.dtype))
+        sums.append(jnp.sum(abs_square(x * term.spread(own).astype(x.dtype)), term.axes))
+    return _root(_total(sums), scale)
+
+
+@jax.jit
+def _best_of_three(group: list[Term], negligible: Scalar) -> Scaled:
+    """Sums at each of the three scales in one pass, and keeps the sum that is in range."""
+    dtype = dtypes.wide(*(x.dtype for x in jax.tree.leaves(group)))
+    factor, rows = _range_factor(dtype), []
+    for term in group:
+        x = dtypes.cast(term.entries, dtypes.wide(term.entries.dtype, dtypes.real(dtype)))
+        squares = [abs_square(x), _scaled_squares(x, 1 / factor), _scaled_squares(x, factor)]
+        axes = range(x.ndim) if term.axes is None else [axis % x.ndim for axis in term.axes]
+        if _is_whole(x):
+            zeros, add = (
+                [np.zeros((), squares[0].dtype)] * 3,
+                functools.partial(jax.tree.map, jnp.add),
+            )
+            rows.append(jax.lax.reduce(squares, zeros, add, axes))
+        else:
+            rows.append([jnp.sum(terms, term.axes) for terms in squares])
+    total, shrunk, grown = (_total(list(column)) for column in zip(*rows, strict=True))
+    scale = _best_scale(total, negligible)
+    return _root(jnp.where(scale < 1, shrunk, jnp.where(scale > 1, grown, total)), scale)
+
+
+def _scaled_squares(x: jax.Array, scale: float) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return _scaled_squares(x.real, scale) + _scaled_squares(x.imag, scale)
+    # If the two factors were the same, XLA would square the constant on its own.
+    return (x * scale) * jnp.minimum(x * scale, jnp.finfo(x.dtype).max)
 
 
 def _total(sums: list[jax.Array]) -> jax.Array:
@@ -204,20 +224,18 @@ def _total(sums: list[jax.Array]) -> jax.Array:
     return sums[0] if len(sums) == 1 else jnp.stack([dtypes.cast(x, dtype) for x in sums]).sum(0)
 
 
-def _range_factor(x: jax.Array) -> float:
+def _range_factor(dtype: np.dtype) -> float:
     """A power of two that, or whose inverse, brings any sum of squares into range."""
-    return 2.0 ** int(0.7 * jnp.finfo(x.dtype).maxexp)
+    return 2.0 ** int(0.7 * jnp.finfo(dtype).maxexp)
 
 
-@jax.jit
 def _best_scale(total: jax.Array, negligible: Scalar) -> jax.Array:
     """What to multiply the entries by, given their plain sum of squares."""
-    factor, least = _range_factor(total), 2.0 ** int(-0.55 * jnp.finfo(total.dtype).maxexp)
+    factor, least = _range_factor(total.dtype), 2.0 ** int(-0.55 * jnp.finfo(total.dtype).maxexp)
     is_tiny = (total < least) & (negligible < least**0.5)
     return jnp.where(jnp.isinf(total), 1 / factor, jnp.where(is_tiny, factor, jnp.ones_like(total)))
 
 
-@jax.jit
 def _root(total: jax.Array, scale: jax.Array) -> Scaled:
     """Undoes a scale above 1, since a small norm fits even where its square does not."""
     return Scaled(jnp.sqrt(total) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))

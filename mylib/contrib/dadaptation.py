@@ -62,7 +62,8 @@ class ProdigyState(NamedTuple):
 
 
 def _agreement(grad: jax.Array, v: jax.Array, s: jax.Array, *, eps: jax.Array) -> jax.Array:
-    return dot(grad, s / (root(v) + eps))
+    # With the selection, XLA on a CPU stores these terms, and not three arrays on the way to them.
+    return jnp.sum(jnp.where(s == 0, 0, (jnp.conj(grad) * s).real / (root(v) + eps)))
 
 
 def _dadapt_leaf(
@@ -95,8 +96,6 @@ def _dadapt_adamw(
 ) -> tuple[list[jax.Array], dict]:
     rate = state.estim_lr * learning_rate * hyper["b1"].debias / hyper["b2"].root_debias
     progress = total(each(_agreement, grads, state.exp_avg_sq, state.grad_sum, eps=hyper["eps"]))
-    # Unless the new averages wait for that sum, XLA copies the old ones before it overwrites them.
-    hyper["b2"] = jax.tree.map(lambda x: jnp.where(jnp.isnan(progress), progress, x), hyper["b2"])
     b3 = _square_root(hyper["b2"])
     slots = state.exp_avg, state.exp_avg_sq, state.grad_sum
     rows = each(_dadapt_leaf, grads, *slots, decayed, b3=b3, rate=rate, **hyper)

@@ -45,7 +45,8 @@ class DoWGState(NamedTuple):
 def _norms(grads: list[jax.Array], state: Any, params: list[jax.Array], **hyper: Any) -> list:
     """The norm of the gradients, and the distance of the parameters from their start."""
     ways = [Term(x, origin=start) for x, start in zip(params, state.init_params, strict=True)]
-    return [x.value for x in scaled_norms([list(map(Term, grads)), ways])]
+    # Both will be squared, so a norm whose square underflows needs no second pass.
+    return [x.value for x in scaled_norms([list(map(Term, grads)), ways], negligible=1.0)]
 
 
 def _dog(

@@ -132,7 +132,7 @@ def scale_by_galore(
 
     state = GaLoreState(counter(), first_base_state, first_bases)  # type: ignore[arg-type]
     settings = dict(base=base, axes=axes, rank=int(rank), gap=1.0 * update_proj_gap, scale=scale)
-    return wrapper(_scale_by_galore, state, compiled=True, **settings)
+    return wrapper(_scale_by_galore, state, kind="rule", compiled=True, **settings)
 
 
 def galore(
@@ -167,7 +167,7 @@ def _scale_by_galore(
 ) -> tuple[Updates, GaLoreState]:
     (grads, structure), layouts = paths.flatten(updates), _layouts(axes, rank, updates)
     stored = paths.align(structure, state.projector, names=("updates", "state.projector"))
-    active = {i: x for i, x in enumerate(layouts) if x is not None and grads[i] is not None}
+    active = {i: x for i, x in enumerate(layouts) if x is not None and dtypes.is_inexact(grads[i])}
     for i, layout in active.items():
         if jnp.shape(stored[i]) != layout.basis_shape:
             raise ValueError(
@@ -175,11 +175,12 @@ def _scale_by_galore(
                 f"gradient at {layout.view.name}, of shape {layout.view.shape}. Use the rank, the "
                 f"dimension numbers and the parameters that the state was made with. {MIGRATE}"
             )
-    wide = {i: jnp.asarray(grads[i], dtypes.wide(grads[i].dtype, stored[i].dtype)) for i in active}
-
+    precision = {i: dtypes.wide(grads[i].dtype, stored[i].dtype) for i in active}
     old = {i: stored[i] for i in active}
 
     def refreshed() -> tuple[None, dict[int, jax.Array]]:
+        # Widened in the branch, whose operands are stored.
+        wide = {i: grads[i].astype(precision[i]) for i in active}
         return None, {
             i: _replicated(active[i].basis, g).astype(old[i].dtype) for i, g in wide.items()
         }
@@ -189,7 +190,7 @@ def _scale_by_galore(
 
     def projected(leaves: list[Any]) -> Tree:
         return structure.unflatten(
-            _replicated(active[i].project, x.astype(wide[i].dtype), bases[i]) if i in active else x
+            _replicated(active[i].project, x.astype(precision[i]), bases[i]) if i in active else x
             for i, x in enumerate(leaves)
         )
 
@@ -199,7 +200,7 @@ def _scale_by_galore(
     results = structure.flatten_up_to(small)
     for i, layout in active.items():
         scaled = results[i] * jnp.asarray(scale, results[i].dtype)
-        results[i] = meshes.automatically(layout.lift, scaled, bases[i], like=wide[i])
+        results[i] = meshes.automatically(layout.lift, scaled, bases[i], like=grads[i])
     projector = structure.unflatten(bases.get(i, kept) for i, kept in enumerate(stored))
     fields = dict(base_optimizer_state=base_state, projector=projector)
     return structure.unflatten(results), state._replace(**fields)

@@ -27,7 +27,7 @@ def _norms(
 ) -> list[tuple[Scaled, Scaled]]:
     """For each leaf, the norm of its gradient and its distance from its start."""
     ways = [Term(x, origin=start) for x, start in zip(params, state.init_params, strict=True)]
-    norms = scaled_norms([[term] for term in [*map(Term, grads), *ways]])
+    norms = scaled_norms([[term] for term in [*map(Term, grads), *ways]], negligible=1.0)
     return list(zip(norms[: len(grads)], norms[len(grads) :], strict=True))
 
 
