@@ -58,7 +58,7 @@ def placed_like(new: jax.Array, old: jax.Array) -> jax.Array:
     return jnp.where(jax.lax.optimization_barrier(True), new, old.astype(new.dtype))
 
 
-def automatically(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
+def with_auto_axes(function: Callable[..., Any], *args: Any, like: Tree) -> Any:
     """Leaves the layout inside `function` to the compiler. Its results are laid out as `like` is.
 
     On an Explicit mesh, a product over a sharded axis would otherwise be an error.

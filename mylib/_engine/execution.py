@@ -116,7 +116,7 @@ def _compiled(
         return _run(_scheduled(update, state), grads, state, *rest, is_compiled=True)
 
     wide, finish = precision.enter(grads, params, False, update.plan.rounds)
-    updates, state = meshes.automatically(
+    updates, state = meshes.with_auto_axes(
         run, update, wide, state, params, extra, like=(wide, state)
     )
     return finish(updates) if is_outermost else updates, state

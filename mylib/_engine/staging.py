@@ -154,7 +154,7 @@ def _run(
     inputs = structure.unflatten(widened), state
     # A real scalar times a complex leaf is meant, even where the user asks for strict promotion.
     with jax.numpy_dtype_promotion("standard"):
-        updates, state = meshes.automatically(_call, step, *inputs, params, extra, like=inputs)
+        updates, state = meshes.with_auto_axes(_call, step, *inputs, params, extra, like=inputs)
     finished = [
         _no_change(*pair) if update is None or dtype is None else dtypes.cast(update, dtype)
         for update, dtype, pair in zip(

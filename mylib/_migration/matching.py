@@ -34,6 +34,7 @@ class Migration:
     target: Target
     names: Names
     grads: Mapping[str, Any]
+    rules: Mapping[str, set[str]]  # The names of those that each parameter has.
     # The names of what has started afresh, by a list of its fields.
     afresh: dict[str, list[str]] = dataclasses.field(
         default_factory=lambda: collections.defaultdict(list)
@@ -159,11 +160,15 @@ class Migration:
         places, own = record.moments[name], dict(own)
         evidence = [own[field][name] for field in ("mu", "m1") if field in own]
         evidence += [reading.on_host(self.grads[name])] if name in self.grads else []
+        rules = self.rules.get(name, set())
+        margin = max((moments.MARGINS.get(rule, 1) for rule in rules), default=1)
 
         def start(field: str, shape: tuple[int, ...]) -> np.ndarray | float:
             if any(x.any() for x in evidence):
-                return moments.level_from(evidence, shape)
-            return moments.level_for(shape, self.past.levels(field, record.fields))
+                return margin * moments.level_from(evidence, shape)
+            kinds = [field, "mu"] if rules & moments.CENTRED else [field]
+            peers = (self.past.levels(kind, record.fields) for kind in kinds)
+            return margin * sum(moments.level_for(shape, levels) for levels in peers)
 
         for field in moments.squares_among(record.fields, places):
             # AMSGrad's maximum follows `nu` at the next step.

@@ -1,11 +1,13 @@
 """`migrate_state`."""
 
+import collections
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.types import GradientTransformation, OptState, Params, Updates
+from mylib._engine import census
 from mylib._migration import reading
 from mylib._migration.matching import Migration
 from mylib._migration.past import Past
@@ -63,10 +65,15 @@ def migrate_state(
             "migrate_state: saved has the paths of the parameters, and not of a state for them. "
             "Call migrate_state(saved_state, tx, params)."
         )
-    target = Target(tx.init(params), names)
+    with census.listening() as (entries, _):
+        target = Target(tx.init(params), names)
+    rules = collections.defaultdict(set)
+    for entry in entries:
+        for name in entry.names:
+            rules[name].add(entry.rule)
     past = Past(root, target.records, names, trained)
     names.require_used(past.old_names)
-    migration = Migration(past, target, names, _arrays(grads))
+    migration = Migration(past, target, names, _arrays(grads), rules)
     for record in target.records:
         migration.fill(record)
     if report := migration.report():

@@ -24,6 +24,10 @@ _SQUARES = frozenset(
 _MEANS = frozenset({"mu", "m", "m1", "m2", "v", "g", "s", "exp_avg", "grad_sum"})
 # No entry's start is more than this times the mean, or a few outliers would freeze a whole layer.
 _MOST_OVER_THE_MEAN = 25
+# These rules start a run with shorter steps than Adam's, so a new layer needs so much more.
+MARGINS = {"scale_by_radam": 100, "scale_by_madgrad": 2}
+# These average the squared distance from the mean, which for a new layer is the whole gradient.
+CENTRED = frozenset({"scale_by_belief", "scale_by_acprop"})
 
 
 def squares_among(fields: Collection[str], own: _Named) -> list[str]:

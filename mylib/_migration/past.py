@@ -72,7 +72,7 @@ class Past:
         )
 
     def _levels(self, field: str, fields: frozenset[str]) -> list[tuple[tuple[int, ...], float]]:
-        """The shape and level of each second moment that is like those in a record's field."""
+        """The shape and level of each moment that is like those in a field. A mean's is squared."""
         # Adafactor's three fields stand in for each other, as a leaf uses only some.
         kinds = ("v", "v_row", "v_col") if "v_row" in fields else (field,)
 
@@ -86,7 +86,7 @@ class Past:
         found = (
             x for one in self.records for name in self.moments[one] for x in squares(one, name)
         )
-        return [(x.shape, moments.level(x)) for x in found]
+        return [(x.shape, moments.level(abs(x) ** 2 if field == "mu" else x)) for x in found]
 
     def _fields_of(self, node: Node) -> tuple[frozenset[str], set[str]] | None:
         keys = frozenset(node)

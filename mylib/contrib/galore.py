@@ -200,14 +200,14 @@ def _scale_by_galore(
     results = structure.flatten_up_to(small)
     for i, layout in active.items():
         scaled = results[i] * jnp.asarray(scale, results[i].dtype)
-        results[i] = meshes.automatically(layout.lift, scaled, bases[i], like=grads[i])
+        results[i] = meshes.with_auto_axes(layout.lift, scaled, bases[i], like=grads[i])
     projector = structure.unflatten(bases.get(i, kept) for i, kept in enumerate(stored))
     fields = dict(base_optimizer_state=base_state, projector=projector)
     return structure.unflatten(results), state._replace(**fields)
 
 
 def _replicated(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
-    return meshes.automatically(function, *args, like=np.zeros(()))
+    return meshes.with_auto_axes(function, *args, like=np.zeros(()))
 
 
 def _zeros(param: jax.Array, shape: tuple[int, int]) -> jax.Array:

@@ -88,7 +88,7 @@ def _einsum(text: str, optimize: Any, options: tuple, *arrays: jax.Array) -> jax
     specs = [tuple(jax.typeof(x).sharding.spec) for x in arrays]
     if dict(options)["out_sharding"] is not None or not any(map(any, specs)):
         return contract(*arrays)
-    return meshes.automatically(contract, *arrays, like=_result_layout(equation, arrays))
+    return meshes.with_auto_axes(contract, *arrays, like=_result_layout(equation, arrays))
 
 
 def _result_layout(

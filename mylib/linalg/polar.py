@@ -62,7 +62,7 @@ def orthogonalize(a: ArrayLike, steps: int = 4) -> jax.Array:
 def _orthogonalize(a: jax.Array, steps: int) -> jax.Array:
     wide, restore = to_float(a)
     iterate = functools.partial(polar_express, steps=steps)
-    return restore(meshes.automatically(iterate, wide, like=wide))
+    return restore(meshes.with_auto_axes(iterate, wide, like=wide))
 
 
 def polar_express(a: jax.Array, steps: int, matmul: SharedProduct = _ON_ONE_DEVICE) -> jax.Array:

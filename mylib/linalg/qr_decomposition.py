@@ -51,7 +51,7 @@ def _qr(a: jax.Array, mode: str, forward_mode: bool) -> QRResult | jax.Array:
         like = QRResult._make(
             [meshes.resized(wide, (*batch, m, k)), meshes.resized(wide, (*batch, k, n), 2)]
         )
-        q, r = meshes.automatically(lambda a: _QR(a, k > n, forward_mode), wide, like=like)
+        q, r = meshes.with_auto_axes(lambda a: _QR(a, k > n, forward_mode), wide, like=like)
     return restore(r) if mode == "r" else QRResult(restore(q), restore(r))
 
 

@@ -55,7 +55,7 @@ def _inverse_root(a: jax.Array, p: float, floor: float | None, forward_mode: boo
         power = _POWER((unit + adjoint(unit)) / 2, option, forward_mode)
         return power * (scale ** (-1 / p)).astype(a.dtype)
 
-    return restore(meshes.automatically(root, wide, like=wide))
+    return restore(meshes.with_auto_axes(root, wide, like=wide))
 
 
 @jax.custom_jvp

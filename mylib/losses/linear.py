@@ -100,7 +100,7 @@ def linear_softmax_cross_entropy(
 
     weights = jnp.asarray(1 if weights is None else weights, dtypes.wide(dtype))
     like = jnp.zeros(()) if reduction else x[..., 0]
-    return meshes.automatically(run, inputs, labels, weights, like=like)
+    return meshes.with_auto_axes(run, inputs, labels, weights, like=like)
 
 
 def _check_layer(features: jax.Array, kernel: jax.Array, bias: ArrayLike | None) -> None:

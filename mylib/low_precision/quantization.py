@@ -235,7 +235,7 @@ def _encode(
 def _decode_leaf(codes: jax.Array, scales: jax.Array | Tracked) -> jax.Array:
     if isinstance(scales, Tracked):
         return _decode_leaf(codes, scales.scales) + scales.zeros
-    return meshes.automatically(_codes.decode, codes, scales, like=codes)
+    return meshes.with_auto_axes(_codes.decode, codes, scales, like=codes)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -245,7 +245,7 @@ def _encode_leaf(
     seed = None if count is None else scramble(scramble(count.astype(jnp.uint32)) + salt)
     if count is None:
         x += opaque(0, x.dtype)  # XLA would take seconds to encode a constant while compiling.
-    codes, scales = meshes.automatically(
+    codes, scales = meshes.with_auto_axes(
         lambda x, seed: _codes.encode(x, dtype, seed),
         x if is_tracked else untracked(x),
         seed,

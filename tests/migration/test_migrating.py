@@ -53,6 +53,7 @@ ADAM, SOAP, MUON = mylib.adam(1.0, b2=0.95), mylib.soap(1.0, weight_decay=0), my
 FAMILIES = {
     "adamw": mylib.adamw(1.0),
     "amsgrad": mylib.amsgrad(1.0),
+    "radam": mylib.radam(1.0),
     "adafactor": mylib.adafactor(1.0, 8),
     "novograd": mylib.novograd(1.0),
     "adan": mylib.adan(1.0),
@@ -89,6 +90,16 @@ def test_a_gradient_sets_the_level_of_a_layer_unlike_the_others():
     state = mylib.migrate_state(trained(tx, "a", "b", "c"), tx, params, grads=grads)
     steady = jax.tree.map(lambda g: jnp.stack([g] * 30), grads)
     assert 0.3 < np.abs(runner(tx)(state, steady, params)[1]["d"]["kernel"]).max() < 1
+
+
+def test_a_centred_second_moment_allows_for_a_steady_gradient():
+    tx, params = mylib.adabelief(1.0), model("a", "b")
+    steady = jax.tree.map(lambda g: jnp.stack([g] * 40), params)
+    fresh, at_the_start = runner(tx)(tx.init(params), steady, params)
+    settled = fresh[0]._replace(count=jnp.int32(5000), nu=mylib.tree.zeros_like(params))
+    saved = settled._replace(mu={"a": settled.mu["a"]}, nu={"a": settled.nu["a"]})
+    updates = runner(tx)(mylib.migrate_state(saved, tx, params), steady, params)[1]
+    assert (sizes(updates["b"]["kernel"]) < sizes(at_the_start["b"]["kernel"])).all()
 
 
 def next_step(tx, state):
