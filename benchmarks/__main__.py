@@ -12,6 +12,7 @@ import jax
 from benchmarks import functions, linalg, matrix, report, transformations
 from benchmarks.adamw import adamw
 from benchmarks.growth import growth
+from benchmarks.peak_memory import largest_model, peak_memory
 from benchmarks.temporaries import temporaries
 from benchmarks.time_to_loss import low_memory_loss, matrix_loss, time_to_loss
 
@@ -20,7 +21,8 @@ TARGETS = adamw, linalg.qr, linalg.reductions, linalg.einsum, matrix.muon, matri
 # These train models, on data that `make corpus` installs.
 TRAINING = time_to_loss, matrix_loss, low_memory_loss
 SUITES: dict[str, Callable[..., report.Results]] = {
-    suite.__name__: suite for suite in (*SURFACE, *TARGETS, *TRAINING, temporaries)
+    suite.__name__: suite
+    for suite in (*SURFACE, *TARGETS, *TRAINING, temporaries, peak_memory, largest_model)
 }
 
 # Leave room on a GPU for torch.

@@ -41,7 +41,9 @@ def in_turns(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
     parts, state_structure = paths.flatten(state)
     codes = _codes_by_owner(updates, state, of_matrices=False)
     halves = {name: leaves[index[name]] for name in codes if dtypes.is_half(leaves[index[name]])}
-    groups = list(_groups({name: x.size for name, x in halves.items()}))
+    # A gradient is kept until its turn, so this guesses the order in which they are computed.
+    order = sorted(reversed(halves), key=lambda name: "head" not in name)
+    groups = list(_groups({name: halves[name].size for name in order}))
     if len(groups) < 2:
         return updates, state
     # A step count gives a first flag that the compiler cannot foresee.
