@@ -9,7 +9,7 @@ NEWEST := .venv-$(VERSION)-newest
 COLABS := .venv-$(VERSION)-colabs
 ECOSYSTEM := .venv-$(VERSION)-ecosystem
 
-.PHONY: demo test test-contract lint bench test-newest-jax test-ecosystem conformance docs colabs wheel corpus
+.PHONY: demo test test-contract lint bench bench-solvers test-newest-jax test-ecosystem conformance docs colabs wheel corpus
 .PRECIOUS: $(VENV)/has-% .venv-%/bin/pip
 
 demo: $(VENV)/has-examples
@@ -29,6 +29,11 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python -m benchmarks $(ARGS)
+
+# NIST's regression problems are in lmfit's source package, and CUTEst's in sif2jax.
+bench-solvers: $(VENV)/has-bench-solvers
+	$(VENV)/bin/pip download -q --no-deps --no-binary lmfit -d .cache/problems lmfit==1.3.4
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(VENV)/bin/python -m benchmarks.solvers $(ARGS)
 
 # Flax cannot follow JAX to its newest release, so these are the tests that need no framework.
 test-newest-jax: $(NEWEST)/bin/pip

@@ -143,6 +143,7 @@ def primitives(rows: int, columns: int) -> Iterator[Case]:
     yield case("log_softmax_as", jax.nn.log_softmax, (x,), (rows, 1))
     yield case("logsumexp_as", lambda x: jax.nn.logsumexp(x, 1, keepdims=True), (x,), (rows, 1))
     yield case("qr", lambda a: jnp.linalg.qr(a.astype(float)), (part,))
+    yield case("lstsq", lambda a, b: jnp.linalg.lstsq(a.astype(float), b)[0], (part, x[:200, 0]))
     yield case("inverse_root", _inverse_root, (part @ part.T,))
     yield case("orthogonalize", _polar, (part,))
 

@@ -41,6 +41,10 @@ def _bowl(point: Any) -> jax.Array:
     return jnp.stack([jnp.sum(x * x, dtype=float) for x in jax.tree.leaves(point)]).sum() / 2
 
 
+def _is_tall(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim == 2 and x.shape[0] >= x.shape[1], tree)
+
+
 def _searching(build: Build) -> Build:
     """Every search is the same, from the gradients as parameters, and ends at its first trial."""
 
@@ -194,6 +198,9 @@ OWN: dict[str, Build] = {
     "quantized": _around("quantized"),
     "compensated": _around("compensated"),
     "stochastically_rounded": _around("stochastically_rounded", 0),
+    "lbfgsb": _searching(_called("lbfgsb", -9.0, 9.0, memory_size=4)),
+    "on_simplex": _around("on_simplex"),
+    "on_stiefel": _around("on_stiefel", _is_tall),
 }
 
 IN_TORCH = {

@@ -2,6 +2,7 @@
 
 from mylib.linalg.contraction import einsum, einsum_path
 from mylib.linalg.extrema import argmax_as, max_as, min_as, reduce_max, reduce_min
+from mylib.linalg.least_squares import lstsq
 from mylib.linalg.logical import reduce_all, reduce_any
 from mylib.linalg.polar import orthogonalize
 from mylib.linalg.qr_decomposition import QRResult, qr
@@ -17,6 +18,7 @@ __all__ = [
     "inverse_root",
     "log_softmax_as",
     "logsumexp_as",
+    "lstsq",
     "max_as",
     "mean_as",
     "min_as",

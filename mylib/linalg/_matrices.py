@@ -71,10 +71,14 @@ def over_batch(function: Callable[[jax.Array], Any], a: jax.Array) -> Any:
     return run(a)
 
 
-def lapack(function: Callable[[jax.Array], Any], batch: jax.Array) -> Any:
-    """Calls a function that is built on LAPACK, on a few matrices at a time where more may hang."""
+def lapack(function: Callable[[jax.Array], Any], batch: jax.Array, width: int = 0) -> Any:
+    """Calls a function that is built on LAPACK, on a few matrices at a time where more may hang.
+
+    `width` is the number of columns of its result, if that has more than the matrices do.
+    """
     count, rows, columns = batch.shape
-    size = max(1, _SERIAL_LAPACK_FLOPS // (8 * max(rows, columns) ** 2 * min(rows, columns)))
+    flops = (12 if jnp.iscomplexobj(batch) else 4) * rows * max(columns, width) * min(rows, columns)
+    size = max(1, _SERIAL_LAPACK_FLOPS // (flops + 1))
     if not _BATCHED_LAPACK_HANGS or count <= size:
         return function(batch)
     in_pieces = functools.partial(jax.lax.map, function, batch_size=size)

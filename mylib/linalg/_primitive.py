@@ -18,18 +18,19 @@ class Primitive:
     reverse: Callable[..., Any]
     twin: Callable[..., Any]
 
-    def __call__(self, x: jax.Array, option: Any, forward_mode: bool, mask: Any = None) -> Any:
+    def __call__(self, x: Any, option: Any, forward_mode: bool, mask: Any = None) -> Any:
         return (self.twin if forward_mode else self.reverse)(option, x, mask)
 
 
 def primitive(
     value: Callable[..., Any],
-    pullback: Callable[..., jax.Array],
+    pullback: Callable[..., Any],
     alone: Callable[..., Any] | None = None,
 ) -> Primitive:
     """Joins `value(x, option, mask)` and `pullback(cotangent, x, out, option, mask)`.
 
-    Only `x` is differentiated. `option` is static and `mask` is a boolean array or None.
+    Only `x`, an array or a tuple of them, is differentiated. `option` is static, and `mask` is any
+    constant arrays or None.
     `alone` is a faster `value` for where no pullback will share its work.
     """
 

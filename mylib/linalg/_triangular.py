@@ -13,6 +13,20 @@ from mylib.linalg._matrices import (
     total,
 )
 
+# A column is dependent if changes of this many roundings to those before it would make it so.
+_DEPENDENT_WITHIN = 32
+
+# Larger matrices are inverted by halves.
+_SMALLEST_BLOCK = 32
+
+
+def nan_if_dependent(r: jax.Array, inverse: jax.Array) -> jax.Array:
+    """For each matrix, 1, or NaN if a pivot is mere rounding error and the inverse arbitrary."""
+    magnified = jnp.max(jnp.abs(r), axis=-2)[..., None] * jnp.abs(inverse)
+    limit = 1 / (_DEPENDENT_WITHIN * float(jnp.finfo(r.dtype).eps))
+    is_sound = jnp.all(magnified < limit, axis=(-2, -1), keepdims=True)
+    return jnp.where(is_sound, jnp.ones((), r.dtype), jnp.nan)
+
 
 @jax.custom_jvp
 def invert_upper(r: jax.Array) -> jax.Array:
@@ -29,11 +43,21 @@ def _invert_upper_jvp(
 
 
 def _invert_batch(r: jax.Array) -> jax.Array:
-    return batch_last(_substitute, r) if is_many_and_tiny(r) else lapack(_solve, r)
+    if is_many_and_tiny(r):
+        return batch_last(_substitute, r)
+    half, is_odd = divmod(r.shape[-1], 2)
+    if half < _SMALLEST_BLOCK or is_odd:
+        return lapack(_solve, r)
+    # A triangular solve ignores the identity's zeros, and runs far slower than a product does.
+    diagonal = jnp.concatenate([r[:, :half, :half], r[:, half:, half:]])
+    first, last = jnp.split(_invert_batch(diagonal), 2)
+    corner = -matmul(matmul(first, r[:, :half, half:]), last)
+    return jnp.block([[first, corner], [jnp.zeros_like(corner), last]])
 
 
 def _solve(r: jax.Array) -> jax.Array:
-    return jax.lax.linalg.triangular_solve(r, identity_like(r), left_side=True)
+    # LAPACK stores by columns, so the transposes cost nothing and save two copies.
+    return jax.lax.linalg.triangular_solve(r.mT, identity_like(r).mT, lower=True).mT
 
 
 def _substitute(r: jax.Array) -> jax.Array:

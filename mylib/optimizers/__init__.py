@@ -42,15 +42,29 @@ from mylib.optimizers.rprop import ScaleByRpropState, rprop, scale_by_rprop
 from mylib.optimizers.sgd import noisy_sgd, sgd
 from mylib.optimizers.sign import scale_by_sign, sign_sgd, signum
 from mylib.optimizers.sm3 import ScaleBySM3State, scale_by_sm3, sm3
+from mylib.optimizers.solvers._stopping import MinimizeResult, StopReason
+from mylib.optimizers.solvers.bfgs import ScaleByBFGSState, bfgs, ssbroyden
+from mylib.optimizers.solvers.lbfgsb import LBFGSBState, lbfgsb
+from mylib.optimizers.solvers.levenberg_marquardt import (
+    LevenbergMarquardtState,
+    levenberg_marquardt,
+)
+from mylib.optimizers.solvers.minimize import minimize
+from mylib.optimizers.solvers.simplex import SimplexState, on_simplex
+from mylib.optimizers.solvers.stiefel import StiefelState, on_stiefel
 from mylib.optimizers.trust_ratio import fromage, lamb, lars, scale_by_trust_ratio
 from mylib.optimizers.yogi import scale_by_yogi, yogi
 
 __all__ = [
     "FactoredState",
+    "LBFGSBState",
+    "LevenbergMarquardtState",
+    "MinimizeResult",
     "ScaleByAdaDeltaState",
     "ScaleByAdamState",
     "ScaleByAdanState",
     "ScaleByAmsgradState",
+    "ScaleByBFGSState",
     "ScaleByBacktrackingLinesearchState",
     "ScaleByBeliefState",
     "ScaleByLBFGSState",
@@ -64,6 +78,9 @@ __all__ = [
     "ScaleByRssState",
     "ScaleBySM3State",
     "ScaleByZoomLinesearchState",
+    "SimplexState",
+    "StiefelState",
+    "StopReason",
     "ZoomLinesearchInfo",
     "adabelief",
     "adadelta",
@@ -75,15 +92,21 @@ __all__ = [
     "adamw",
     "adan",
     "amsgrad",
+    "bfgs",
     "fromage",
     "lamb",
     "lars",
     "lbfgs",
+    "lbfgsb",
+    "levenberg_marquardt",
     "lion",
+    "minimize",
     "nadam",
     "nadamw",
     "noisy_sgd",
     "novograd",
+    "on_simplex",
+    "on_stiefel",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
     "polyak_sgd",
@@ -118,6 +141,7 @@ __all__ = [
     "sign_sgd",
     "signum",
     "sm3",
+    "ssbroyden",
     "value_and_grad_from_state",
     "yogi",
 ]

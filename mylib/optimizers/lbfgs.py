@@ -89,38 +89,73 @@ def _two_loops(
     return jax.lax.scan(forth, _times(gamma, q), (oldest_first, alphas))[0]
 
 
+def ring_order(state: ScaleByLBFGSState) -> jax.Array:
+    """The places of the ring from oldest to newest, once this step's pair is in it."""
+    size = len(state.weights_memory)
+    return (state.count - 1 + jnp.arange(size, dtype=state.count.dtype)) % size
+
+
+def with_new_pair(
+    grads: _Leaves, state: ScaleByLBFGSState, params: _Leaves
+) -> tuple[ScaleByLBFGSState, jax.Array]:
+    """The state with this step's pair, and the inverse curvature along it, or 0 if it has none."""
+
+    def change(new: _Leaves, old: _Leaves) -> _Leaves:
+        return [jnp.where(state.count == 1, 0, a - b) for a, b in zip(new, old, strict=True)]
+
+    s, y = change(params, state.params), change(grads, state.updates)
+    # Products are taken with unit vectors, as those of two gradients could overflow.
+    s_norm, y_norm = norm(s), norm(y)
+    along = _dot(s, _times(_reciprocal(y_norm), y))
+    # A pair of negative curvature would make the estimate indefinite, and the next step uphill.
+    is_convex, newest = along > 0, ring_order(state)[-1]
+
+    def remember(ring: _Leaves, new: _Leaves) -> _Leaves:
+        return [
+            jax.lax.dynamic_update_index_in_dim(
+                r, jnp.where(is_convex, x, 0).astype(r.dtype), newest, 0
+            )
+            for r, x in zip(ring, new, strict=True)
+        ]
+
+    # Where a search has failed and nothing has changed, the same pairs would fail again.
+    weights = jnp.where((s_norm == 0) & (y_norm == 0), 0, state.weights_memory)
+    state = state._replace(
+        params=params,
+        updates=grads,
+        diff_params_memory=remember(state.diff_params_memory, s),
+        diff_updates_memory=remember(state.diff_updates_memory, y),
+        weights_memory=remember([weights], [_reciprocal(along * y_norm)])[0],
+    )
+    gamma = jnp.where(is_convex, along, s_norm) * _reciprocal(y_norm)
+    return state, jnp.where(s_norm > 0, jnp.where(y_norm > 0, gamma, 1), 0)
+
+
 def _scale_by_lbfgs(
     grads: _Leaves, state: ScaleByLBFGSState, params: _Leaves, *, scale_init_precond: bool
 ) -> tuple[_Leaves, dict]:
     if not grads:
         return grads, {}
-    is_first, size = state.count == 1, len(state.weights_memory)
-    oldest_first = (state.count - 1 + jnp.arange(size, dtype=state.count.dtype)) % size
+    state, gamma = with_new_pair(grads, state, params)
+    length = jnp.maximum(norm(grads), 1)
+    gamma = jnp.where(gamma > 0, gamma, 1 / length) if scale_init_precond else jnp.ones_like(gamma)
+    length = jax.lax.stop_gradient(length)
+    pairs = state.diff_params_memory, state.diff_updates_memory, state.weights_memory
+    direction = _two_loops(_times(1 / length, grads), *pairs, gamma, ring_order(state))
+    return _times(length, direction), state._asdict()
 
-    def change(new: _Leaves, old: _Leaves) -> _Leaves:
-        return [jnp.where(is_first, 0, a - b) for a, b in zip(new, old, strict=True)]
 
-    def remember(ring: _Leaves, new: _Leaves) -> _Leaves:
-        return [
-            jax.lax.dynamic_update_index_in_dim(r, x.astype(r.dtype), oldest_first[-1], 0)
-            for r, x in zip(ring, new, strict=True)
-        ]
-
-    s, y = change(params, state.params), change(grads, state.updates)
-    # Products are taken with unit vectors, as those of two gradients could overflow.
-    grad_norm, y_norm = norm(grads), norm(y)
-    along = _dot(s, _times(_reciprocal(y_norm), y))
-    gamma = jnp.ones_like(along)
-    if scale_init_precond:
-        gamma = jnp.where(y_norm > 0, along * _reciprocal(y_norm), 1)
-        gamma = jnp.where(is_first, 1 / jnp.maximum(grad_norm, 1), gamma)
-    (weights,) = remember([state.weights_memory], [_reciprocal(along * y_norm)])
-    s, y = remember(state.diff_params_memory, s), remember(state.diff_updates_memory, y)
-
-    length = jnp.maximum(jax.lax.stop_gradient(grad_norm), 1)
-    direction = _two_loops(_times(1 / length, grads), s, y, weights, gamma, oldest_first)
-    memory = dict(diff_params_memory=s, diff_updates_memory=y, weights_memory=weights)
-    return _times(length, direction), dict(params=params, updates=grads, **memory)
+def memory_slots(memory_size: int) -> Slots:
+    """How the fields of a `ScaleByLBFGSState` start."""
+    checks.positive_integer(memory_size=memory_size)
+    ring = derived(lambda p: jnp.stack([jnp.zeros_like(p)] * int(memory_size)))
+    return dict(
+        params=zeros(),
+        updates=zeros(),
+        diff_params_memory=ring,
+        diff_updates_memory=ring,
+        weights_memory=shared(0.0, shape=(memory_size,)),
+    )
 
 
 def scale_by_lbfgs(
@@ -128,8 +163,8 @@ def scale_by_lbfgs(
 ) -> GradientTransformationExtraArgs:
     """Multiplies the gradient by an estimate of the inverse Hessian. `update` needs the parameters.
 
-    The estimate is positive definite if every pair has `<s, y> > 0`, which the steps of
-    `scale_by_zoom_linesearch` ensure.
+    A pair with `<s, y> <= 0` is skipped, which keeps the estimate positive definite. If neither the
+    parameters nor the gradient have changed, as after a failed search, it starts afresh.
 
     Args:
       memory_size: How many pairs to keep, of a change `s` in the parameters and `y` in the
@@ -137,19 +172,10 @@ def scale_by_lbfgs(
       scale_init_precond: Start the estimate from `<s, y> / <y, y>` times the identity, for the
         newest pair, and limit the first update to a norm of 1. False starts from the identity.
     """
-    checks.positive_integer(memory_size=memory_size)
-    ring = derived(lambda p: jnp.stack([jnp.zeros_like(p)] * int(memory_size)))
-    slots: Slots = dict(
-        params=zeros(),
-        updates=zeros(),
-        diff_params_memory=ring,
-        diff_updates_memory=ring,
-        weights_memory=shared(0.0, shape=(memory_size,)),
-    )
     return treewise(
         _scale_by_lbfgs,
         ScaleByLBFGSState,
-        slots,
+        memory_slots(memory_size),
         needs_params=True,
         scale_init_precond=bool(scale_init_precond),
     )

@@ -17,6 +17,7 @@ PRIMITIVES = {
     "qr-tall": (linalg.qr, (4096, 8)),
     "qr-tiny": (linalg.qr, (300, 3, 2)),
     "qr-batch": (linalg.qr, (3, 40, 30)),
+    "lstsq": (lambda x: linalg.lstsq(x, jnp.cos(x), damping=0.1), (5, 3)),
     "orthogonalize": (linalg.orthogonalize, (5, 3)),
     "inverse_root": (lambda x: linalg.inverse_root(linalg.einsum("ki,kj", x, x)), (5, 3)),
     "einsum": (lambda x: linalg.einsum("ii,ij,jk", x, x, x), (3, 3)),

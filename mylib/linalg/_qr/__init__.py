@@ -1,1 +1,1 @@
-"""The ways to compute a QR decomposition. Each takes a batch of shape (b, m, n)."""
+"""The ways to compute a QR decomposition. Each `factor` takes a batch of shape (b, m, n)."""

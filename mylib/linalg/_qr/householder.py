@@ -18,7 +18,7 @@ def factor(a: jax.Array, complete: bool) -> tuple[jax.Array, jax.Array]:
     # flushes subnormal numbers to zero.
     scale = power_of_two_near(jnp.max(jnp.abs(a), axis=1, keepdims=True))
     library_qr = functools.partial(jax.lax.linalg.qr, full_matrices=complete)
-    q, r = lapack(library_qr, _times(a, 1 / scale))
+    q, r = lapack(library_qr, _times(a, 1 / scale), a.shape[1] if complete else 0)
     return q, _times(r, scale)
 
 

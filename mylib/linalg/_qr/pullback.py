@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib.linalg._matrices import adjoint, identity_like, matmul
-from mylib.linalg._triangular import invert_upper
-
-# A column is dependent if changes of this many roundings to those before it would make it so.
-_DEPENDENT_WITHIN = 32
+from mylib.linalg._triangular import invert_upper, nan_if_dependent
 
 
 def pullback(q: jax.Array, r: jax.Array, q_bar: jax.Array, r_bar: jax.Array) -> jax.Array:
@@ -34,8 +31,10 @@ def pullback(q: jax.Array, r: jax.Array, q_bar: jax.Array, r_bar: jax.Array) -> 
         lower += skew * identity_like(skew) / 2
     elif m == k:
         # The last column of `lower` is zero, so the last pivot is not needed and may be zero.
-        leading = leading.at[..., -1].set(identity_like(leading)[..., -1])
-    inverse = adjoint(_invert_unless_dependent(leading))
+        is_last = jax.lax.broadcasted_iota(int, leading.shape, leading.ndim - 1) == k - 1
+        leading = jnp.where(is_last, identity_like(leading), leading)
+    inverse = invert_upper(leading)
+    lower, inverse = lower * nan_if_dependent(leading, inverse), adjoint(inverse)
 
     if m > k:
         a_bar = matmul(q, r_bar + matmul(lower - projected, inverse)) + matmul(q_bar, inverse)
@@ -43,15 +42,6 @@ def pullback(q: jax.Array, r: jax.Array, q_bar: jax.Array, r_bar: jax.Array) -> 
         padding = [(0, 0)] * (r.ndim - 1) + [(0, n - k)]
         a_bar = matmul(q, r_bar + jnp.pad(matmul(lower, inverse), padding))
     return jnp.conj(a_bar)
-
-
-def _invert_unless_dependent(r: jax.Array) -> jax.Array:
-    """NaN where a pivot is mere rounding error, which would give a finite but arbitrary result."""
-    inverse = invert_upper(r)
-    magnified = jnp.max(jnp.abs(r), axis=-2)[..., None] * jnp.abs(inverse)
-    limit = 1 / (_DEPENDENT_WITHIN * float(jnp.finfo(r.dtype).eps))
-    is_sound = jnp.all(magnified < limit, axis=(-2, -1), keepdims=True)
-    return inverse * jnp.where(is_sound, jnp.ones((), r.dtype), jnp.nan)
 
 
 def _fold_extra_columns(q: jax.Array, q_bar: jax.Array, n: int) -> jax.Array:

@@ -1,7 +1,5 @@
 """What every line search shares: the objective along a line, and the way to and from trees."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,20 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from mylib._core import dtypes, meshes, paths
-from mylib._core.types import (
-    EmptyState,
-    GradientTransformationExtraArgs,
-    OptState,
-    Params,
-    Tree,
-    Updates,
-)
-from mylib._engine import counter, shared, staging, zeros
+from mylib._core import dtypes, meshes
+from mylib._core.types import GradientTransformationExtraArgs, OptState, Params, Tree, Updates
+from mylib._engine import shared, zeros
 from mylib._engine.slots import store
-from mylib.transforms import apply_updates, identity
+from mylib._engine.wrappers import wrapper
+from mylib.optimizers.linesearch._moving import Leaves, Moving, moved, rounded_like, with_extra
 
-Leaves = list[jax.Array]
+USAGE = "value=value, grad=grads, value_fn=objective"
 
 
 class Line(NamedTuple):
@@ -35,23 +27,20 @@ class Line(NamedTuple):
     value: jax.Array
     grad: Leaves  # As `jax.grad` gives it: not conjugated.
     spare: Leaves | None  # The state's old gradient. A loop that starts from it saves a copy.
+    limit: jax.Array  # The largest step that the caller allows.
 
     def updates(self, step: jax.Array) -> Leaves:
-        """The move to `step`."""
-        return [
-            (dtypes.cast(step, dtypes.wide(d.dtype)) * dtypes.widen(d)).astype(d.dtype)
-            for d in self.direction
-        ]
+        """The move to `step`. That to 0 is none, even along a direction that is not finite."""
+        return [jnp.where(step == 0, 0, dtypes.cast(step, d.dtype) * d) for d in self.direction]
 
     def point(self, step: jax.Array) -> Leaves:
         """The parameters at `step`, rounded as they will be when the caller moves there."""
-        return _rounded(apply_updates(self.origin, _rounded(self.updates(step))))
+        return moved(self.origin, self.updates(step))
 
     def slope(self, grad: Leaves) -> jax.Array:
         """The derivative along the line, where the gradient is `grad`."""
         terms = [
-            jnp.sum((dtypes.widen(g) * dtypes.widen(d)).real)
-            for g, d in zip(grad, self.direction, strict=True)
+            jnp.sum((dtypes.widen(g) * d).real) for g, d in zip(grad, self.direction, strict=True)
         ]
         return sum((term.astype(self.value.dtype) for term in terms), self.filled(0))
 
@@ -106,138 +95,85 @@ def report(has_failed: jax.Array, name: str, line: Line, step: jax.Array, info: 
 
 def line_search(
     name: str,
-    search: Callable[[Line, jax.Array], tuple[Outcome, Any]],
+    search: Callable[..., tuple[Outcome, jax.Array, Any]],
     state_type: Any,
     info_type: Any,
     keeps_grad: bool,
+    **options: Any,
 ) -> GradientTransformationExtraArgs:
-    """Makes a transformation of `search(line, last_step_size)`, which also returns its info."""
+    """Makes a transformation of `search(line, last_step_size, **options)`.
 
-    def init(params: Params) -> OptState:
-        errors = [shared(np.inf).create(params) for _ in info_type._fields[1:]]
-        return state_type(
-            learning_rate=shared(1.0).create(params),
-            value=shared(np.inf).create(params),
-            grad=zeros().create(params) if keeps_grad else None,
-            info=info_type(counter().create(params), *errors),
-        )
-
-    def update(
-        updates: Updates,
-        state: OptState,
-        params: Params = None,
-        *,
-        value: Any = None,
-        grad: Updates = None,
-        value_fn: Any = None,
-        **extra_args: Any,
-    ) -> tuple[Updates, OptState]:
-        staging.require_state(name, state_type, state)
-        updates, _ = identity().update(updates, EmptyState(), params)  # For its checks and dtypes.
-        moving = _Moving(name, updates)
-        if not moving.shapes:
-            return updates, state
-        given = dict(params=params, value=value, grad=grad, value_fn=value_fn)
-        if missing := [key for key, argument in given.items() if argument is None]:
-            raise ValueError(
-                f"{name} needs {' and '.join(missing)}. Call "
-                "update(grads, state, params, value=value, grad=grads, value_fn=objective)."
-            )
-
-        bound = _with_arguments(value_fn, extra_args)
-
-        def objective(point: Leaves) -> Any:
-            return bound(moving.put(point, params))
-
-        origin, direction = moving.take(params, "params"), moving.take(updates, "updates")
-        old = moving.take(state.grad, "state.grad") if keeps_grad else None
-        with jax.numpy_dtype_promotion("standard"):
-            line = _line(objective, origin, direction, value, moving.take(grad, "grad"), old)
-            outcome, info = _run(search, line, state.learning_rate)
-            return moving.put(line.updates(outcome.step), updates), state._replace(
-                learning_rate=store(outcome.step, state.learning_rate),
-                value=store(outcome.value, state.value),
-                grad=moving.put(store(outcome.grad, old), state.grad) if keeps_grad else None,
-                info=store(state.info._make(info), state.info),
-            )
-
-    return GradientTransformationExtraArgs(init, update)
+    That returns its outcome, the step size to remember, and its info.
+    """
+    errors = [shared(np.inf) for _ in info_type._fields[1:]]
+    info = info_type(shared(0, jnp.int32), *errors)
+    state = state_type(shared(1.0), shared(np.inf), zeros() if keeps_grad else None, info)
+    return wrapper(_step, state, name=name, owner=name, search=search, options=options)
 
 
-class _Moving:
-    """The places where the updates hold floating-point numbers. Only these are searched along."""
+def _step(
+    updates: Updates,
+    state: OptState,
+    params: Params,
+    extra: dict[str, Any],
+    *,
+    owner: str,
+    search: Callable[..., Any],
+    options: dict[str, Any],
+) -> tuple[Updates, OptState]:
+    moving = Moving(owner, updates)
+    if not moving.shapes:
+        return updates, state
+    line = _line(moving, updates, state, params, extra)
 
-    def __init__(self, owner: str, updates: Updates) -> None:
-        leaves, self.structure = paths.flatten(updates, keep=paths.is_hollow)
-        self.shapes = {i: x.shape for i, x in enumerate(leaves) if dtypes.is_inexact(x)}
-        self.owner = owner
-
-    def take(self, tree: Tree, name: str) -> Leaves:
-        leaves = paths.align(self.structure, tree, names=("updates", name))
-        for i, shape in self.shapes.items():
-            if leaves[i] is None or jnp.shape(leaves[i]) != shape:
-                raise ValueError(
-                    f"{self.owner}: {name} must have the update's shape {shape} at "
-                    f"{paths.place(self.structure, i)}. Pass matching trees."
-                )
-        return [jnp.asarray(leaves[i]) for i in self.shapes]
-
-    def put(self, leaves: Leaves, tree: Tree) -> Tree:
-        new, old = dict(zip(self.shapes, leaves, strict=True)), self.structure.flatten_up_to(tree)
-        return self.structure.unflatten(new.get(i, x) for i, x in enumerate(old))
-
-
-def _with_arguments(value_fn: Callable[..., Any], extra: staging.Extra) -> Callable[[Params], Any]:
-    """Binds the extra arguments that `value_fn` names. Others may be for other transformations."""
-    if extra:
-        accepted = inspect.signature(value_fn).parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
-            extra = {name: value for name, value in extra.items() if name in accepted}
-    return functools.partial(value_fn, **extra)
-
-
-def _line(
-    objective: Callable[[Leaves], Any],
-    origin: Leaves,
-    direction: Leaves,
-    value: Any,
-    grad: Leaves,
-    spare: Leaves | None,
-) -> Line:
-    given = jnp.result_type(getattr(value, "dtype", np.float32))
-    dtype = dtypes.real(dtypes.wide(given, *(d.dtype for d in direction)))
-
-    def scalar(name: str, x: Any) -> jax.Array:
-        if not dtypes.is_numeric(x) or jnp.ndim(x) or jnp.iscomplexobj(x):
-            raise ValueError(f"{name} must give the loss as one real number, not {x!r}.")
-        return dtypes.cast(jnp.asarray(x), dtype)
-
-    origin = [dtypes.cast(x, x.dtype) for x in origin]
-    grad, spare = store([jnp.conj(g) for g in grad], origin), spare and store(spare, origin)
-    value = meshes.varying_like(scalar("value", value), direction[0])
-
-    def checked(point: Leaves) -> jax.Array:
-        return scalar("value_fn", objective(point))
-
-    # While tracing, `jit` saves tracing it twice. Otherwise it would compile for this search alone.
-    is_traced = isinstance(direction[0], jax.core.Tracer)
-    return Line(jax.jit(checked) if is_traced else checked, origin, direction, value, grad, spare)
-
-
-def _run(search: Callable[..., Any], line: Line, last_step: jax.Array) -> tuple[Outcome, Any]:
-    """Searches with no derivative, which a loop could not give, and then holds the step fixed."""
+    # A loop could give no derivative, so the search has none, and the step is then held fixed.
     still = Line(line.objective, *jax.lax.stop_gradient(line[1:]))
     # A step of 0 could never grow again.
-    last_step = line.filled(jax.lax.stop_gradient(jnp.where(last_step == 0, 1, last_step)))
-    outcome, info = jax.lax.stop_gradient(search(still, last_step))
+    last_step = line.filled(jnp.where(state.learning_rate == 0, 1, state.learning_rate))
+    found = search(still, jax.lax.stop_gradient(last_step), **options)
+    outcome, last_step, info = jax.lax.stop_gradient(found)
+    value, grad = _differentiable(line, outcome)
+    steps = rounded_like(line.origin, line.updates(outcome.step))
+    new = last_step, value, grad and moving.put(grad, state.grad), state.info._make(info)
+    return moving.store(steps, updates), store(state._make(new), state)
+
+
+def _line(moving: Moving, updates: Updates, state: OptState, params: Params, extra: dict) -> Line:
+    value, grad, value_fn = map(extra.get, ("value", "grad", "value_fn"))
+    moving.require(USAGE, params=params, value=value, grad=grad, value_fn=value_fn)
+    origin, direction = moving.take(params, "params"), moving.take(updates, "updates")
+    grad = store([jnp.conj(g) for g in moving.take(grad, "grad")], origin)
+    spare = None if state.grad is None else store(moving.take(state.grad, "state.grad"), origin)
+    given = jnp.result_type(getattr(value, "dtype", np.float32))
+    dtype = dtypes.real(dtypes.wide(given, *(d.dtype for d in direction)))
+    bound = with_extra(extra["value_fn"], extra)
+
+    def objective(point: Leaves) -> jax.Array:
+        return real_scalar("value_fn", bound(moving.put(point, params)), dtype)
+
+    value = meshes.varying_like(real_scalar("value", value, dtype), direction[0])
+    limit = jnp.asarray(extra.get("max_step_size", np.inf), dtype)
+    # While tracing, `jit` saves tracing it twice. Otherwise it would compile for this search alone.
+    is_traced = isinstance(direction[0], jax.core.Tracer)
+    function = jax.jit(objective) if is_traced else objective
+    return Line(function, origin, direction, value, grad, spare, limit)
+
+
+def real_scalar(name: str, x: Any, dtype: DTypeLike) -> jax.Array:
+    """A loss in this dtype. `name` says where it came from, for the error if it is not one."""
+    if not dtypes.is_numeric(x) or jnp.ndim(x) or jnp.iscomplexobj(x):
+        raise ValueError(f"{name} must give the loss as one real number, not {x!r}.")
+    return dtypes.cast(jnp.asarray(x), dtype)
+
+
+def _differentiable(line: Line, outcome: Outcome) -> tuple[jax.Array, Leaves | None]:
+    """The outcome's value and gradient, with the derivatives of the objective at that step."""
     if not isinstance(outcome.value, jax.core.Tracer):
-        return outcome, info
+        return outcome[1:]
     point = line.point(outcome.step)
     if outcome.grad is None:
-        fresh = line.objective(point), None
-    else:
-        fresh = jax.value_and_grad(line.objective)(point)
-    return Outcome(outcome.step, *_with_derivative_of(fresh, outcome[1:])), info
+        return _with_derivative_of((line.objective(point), None), outcome[1:])
+    return _with_derivative_of(jax.value_and_grad(line.objective)(point), outcome[1:])
 
 
 @jax.custom_jvp
@@ -247,8 +183,3 @@ def _with_derivative_of(fresh: Tree, known: Tree) -> Tree:
 
 
 _with_derivative_of.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
-
-
-def _rounded(leaves: Leaves) -> Leaves:
-    """On a GPU, XLA would skip rounding a half-precision value that is then widened."""
-    return [jax.lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x for x in leaves]

@@ -18,6 +18,8 @@ from mylib.optimizers.linesearch._line import (
     shortfall,
 )
 
+_NAME = "scale_by_backtracking_linesearch"
+
 
 class BacktrackingLinesearchInfo(NamedTuple):
     """The number of trials in the last search, and by how much its last trial fell short."""
@@ -27,7 +29,7 @@ class BacktrackingLinesearchInfo(NamedTuple):
 
 
 class ScaleByBacktrackingLinesearchState(NamedTuple):
-    """The last step size, the value and (if stored) the gradient where it led, and how it went."""
+    """The last step size tried, the new value and (if stored) gradient, and how the search went."""
 
     learning_rate: jax.Array
     value: jax.Array
@@ -51,7 +53,9 @@ def scale_by_backtracking_linesearch(
         f(t) <= f(0) + slope_rtol * t * f'(0) + atol + rtol * |f(0)|
 
     It goes last in a chain, and `update` takes the arguments that `scale_by_zoom_linesearch`
-    describes. If no trial passes, it takes the last, or no step if the value there is not finite.
+    describes. If no trial passes, `state.info.decrease_error` is above `atol`. It then takes the
+    last trial if that lowered the value, and otherwise no step. The next search goes on from that
+    trial's size, or starts afresh if its value was not finite.
 
     Args:
       max_backtracking_steps: The most times that the step shrinks.
@@ -63,48 +67,73 @@ def scale_by_backtracking_linesearch(
       rtol: A relative allowance on the value.
       store_grad: Keep the gradient at the new point, for `value_and_grad_from_state`.
       verbose: Print a line when a search fails.
+
+    Returns:
+      A transformation that scales the updates by the step that it finds.
     """
     checks.non_negative(max_backtracking_steps=max_backtracking_steps, atol=atol, rtol=rtol)
     checks.positive(increase_factor=increase_factor, max_learning_rate=max_learning_rate)
     checks.fraction(slope_rtol=slope_rtol, decrease_factor=decrease_factor)
-    name = "scale_by_backtracking_linesearch"
-
-    def search(line: Line, last_step: jax.Array) -> tuple[Outcome, BacktrackingLinesearchInfo]:
-        slope, ceiling = line.slope(line.grad), line.value + rtol * jnp.abs(line.value)
-
-        def goes_on(info: BacktrackingLinesearchInfo) -> jax.Array:
-            may_retry = info.num_linesearch_steps <= max_backtracking_steps
-            return (info.num_linesearch_steps == 0) | (may_retry & (info.decrease_error > atol))
-
-        def attempt(carry: tuple[Outcome, Any]) -> tuple[Outcome, Any]:
-            last, (count, _) = carry
-            first = jnp.minimum(increase_factor * last_step, max_learning_rate)
-            step = line.filled(jnp.where(count == 0, first, decrease_factor * last.step))
-            point = line.point(step)
-            value, pullback = (
-                jax.vjp(line.objective, point) if store_grad else (line.objective(point), None)
-            )
-            error = line.filled(shortfall(value - ceiling - slope_rtol * step * slope))
-            info = BacktrackingLinesearchInfo(count + 1, error)
-
-            def settle() -> Outcome:
-                stay = Outcome(line.filled(0), line.value, line.grad if store_grad else None)
-                grad = pullback and pullback(jnp.ones_like(value))[0]
-                return choose(jnp.isfinite(error), Outcome(step, line.filled(value), grad), stay)
-
-            def go_on() -> Outcome:
-                return jax.tree.map(jnp.zeros_like, last)._replace(step=step)
-
-            # Only the last trial pays for a gradient.
-            return branch(goes_on(info), go_on, settle), info
-
-        start = Outcome(line.filled(0), line.value, line.spare)
-        info = BacktrackingLinesearchInfo(line.filled(0, jnp.int32), line.filled(jnp.inf))
-        outcome, info = repeat(lambda c: goes_on(c[1]), attempt, (start, info))
-        if verbose:
-            report(info.decrease_error > atol, name, line, outcome.step, info)
-        return outcome, info
-
     return line_search(
-        name, search, ScaleByBacktrackingLinesearchState, BacktrackingLinesearchInfo, store_grad
+        _NAME,
+        _backtrack,
+        ScaleByBacktrackingLinesearchState,
+        BacktrackingLinesearchInfo,
+        bool(store_grad),
+        retries=max_backtracking_steps,
+        slope_rtol=slope_rtol,
+        shrink=decrease_factor,
+        grow=increase_factor,
+        largest=max_learning_rate,
+        atol=atol,
+        rtol=rtol,
+        verbose=bool(verbose),
     )
+
+
+def _backtrack(
+    line: Line,
+    last_step: jax.Array,
+    *,
+    retries: int,
+    slope_rtol: Scalar,
+    shrink: Scalar,
+    grow: Scalar,
+    largest: Scalar,
+    atol: Scalar,
+    rtol: Scalar,
+    verbose: bool,
+) -> tuple[Outcome, jax.Array, BacktrackingLinesearchInfo]:
+    slope, ceiling = line.slope(line.grad), line.value + rtol * jnp.abs(line.value)
+    first = jnp.minimum(grow * last_step, jnp.minimum(largest, line.limit))
+    keeps_grad = line.spare is not None
+    stay = Outcome(line.filled(0), line.value, line.grad if keeps_grad else None)
+
+    def goes_on(info: BacktrackingLinesearchInfo) -> jax.Array:
+        count = info.num_linesearch_steps
+        return (count == 0) | ((count <= retries) & (info.decrease_error > atol))
+
+    def attempt(carry: tuple[Outcome, jax.Array, Any]) -> tuple[Outcome, jax.Array, Any]:
+        last, step, (count, _) = carry
+        step = line.filled(jnp.where(count == 0, first, shrink * step))
+        point = line.point(step)
+        value, pullback = (
+            jax.vjp(line.objective, point) if keeps_grad else (line.objective(point), None)
+        )
+        error = line.filled(shortfall(value - ceiling - slope_rtol * step * slope))
+        info = BacktrackingLinesearchInfo(count + 1, error)
+
+        def settle() -> Outcome:
+            grad = pullback and pullback(jnp.ones_like(value))[0]
+            gains = (error <= atol) | (jnp.isfinite(error) & (value < line.value))
+            return choose(gains, Outcome(step, line.filled(value), grad), stay)
+
+        # Only the last trial pays for a gradient.
+        return branch(goes_on(info), lambda: jax.tree.map(jnp.zeros_like, last), settle), step, info
+
+    info = BacktrackingLinesearchInfo(line.filled(0, jnp.int32), line.filled(jnp.inf))
+    start = stay._replace(grad=line.spare), stay.step, info
+    outcome, step, info = repeat(lambda carry: goes_on(carry[2]), attempt, start)
+    if verbose:
+        report(info.decrease_error > atol, _NAME, line, outcome.step, info)
+    return outcome, jnp.where(jnp.isfinite(info.decrease_error), step, 0), info

@@ -24,7 +24,7 @@ def value_and_grad_from_state(
         params: Params, *fn_args: Any, state: OptState, **fn_kwargs: Any
     ) -> tuple[jax.Array, Updates]:
         # `tree.get` would also find the parameters called "value", as in an attention layer.
-        found = list(filter(_holds_results, jax.tree.leaves(state, is_leaf=_holds_results)))
+        found = list(filter(holds_results, jax.tree.leaves(state, is_leaf=holds_results)))
         holder = found[0] if len(found) == 1 else None
         value, grad = (holder.value, holder.grad) if holder else _look_up(state, len(found))
 
@@ -43,7 +43,19 @@ def value_and_grad_from_state(
     return value_and_grad
 
 
-def _holds_results(node: Any) -> bool:
+def without_results(state: OptState) -> OptState:
+    """The state with each search's results marked unknown, for a wrapper that moves elsewhere."""
+
+    def forget(node: Any) -> Any:
+        return node._replace(value=jnp.full_like(node.value, jnp.inf))
+
+    return jax.tree.map(
+        lambda node: forget(node) if holds_results(node) else node, state, is_leaf=holds_results
+    )
+
+
+def holds_results(node: Any) -> bool:
+    """Whether a node is the state of a search that keeps the value and the gradient."""
     return {"value", "grad"} <= set(getattr(node, "_fields", ())) and node.grad is not None
 
 

@@ -5,11 +5,12 @@ function that building it calls. `EXEMPT` gives, with the reason, each check tha
 mathematics rules out, and each comparison with Optax that `docs/differences.md` rules out.
 """
 
-from tests.contract.cases import contrib, core, optimizers, own, wrappers
+from tests.contract.cases import contrib, core, optimizers, own, solvers, wrappers
 
 IN_OPTAX = core.CASES | optimizers.CASES | wrappers.CASES | contrib.CASES
-CASES = IN_OPTAX | own.CASES
+CASES = IN_OPTAX | own.CASES | solvers.CASES
 EXEMPT = core.EXEMPT | optimizers.EXEMPT | wrappers.EXEMPT | contrib.EXEMPT | own.EXEMPT
+EXEMPT |= solvers.EXEMPT
 
 
 def holds(name, check):

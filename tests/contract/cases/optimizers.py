@@ -1,34 +1,6 @@
 """Optax's top-level optimizers."""
 
-import jax
-import jax.numpy as jnp
-
-from tests.contract.cases.parts import by_rank, feeding, is_matrix, schedule
-
-
-def _pair(lib, matrix, rest):
-    """One case for two optimizers of a family."""
-    return lib.partition({"matrix": matrix, "rest": rest}, by_rank)
-
-
-def _in_a_bowl(lib, tx):
-    """`tx`, on an objective that has the given gradients at the given parameters."""
-
-    def extra(grads, params):
-        def rise(g, p, x):
-            if g is None or not jnp.issubdtype(g.dtype, jnp.inexact):
-                return 0.0
-            g, p, x = (jnp.asarray(a, jnp.promote_types(a.dtype, "float32")) for a in (g, p, x))
-            return jnp.sum((jnp.conj(g + (x - p) * 0.75) * (x - p)).real)
-
-        def value_fn(point):
-            rises = jax.tree.map(rise, grads, params, point, is_leaf=lambda x: x is None)
-            return sum(jax.tree.leaves(rises))
-
-        return dict(value=0.0, grad=grads, value_fn=value_fn)
-
-    return feeding(lib, tx, extra)
-
+from tests.contract.cases.parts import feeding, in_a_bowl, is_matrix, pair, schedule
 
 CASES = {
     "adabelief": lambda lib: lib.adabelief(0.1, eps_root=1e-3, weight_decay=0.1, nesterov=True),
@@ -36,22 +8,22 @@ CASES = {
     "adafactor": lambda lib: lib.adafactor(
         schedule, 3, momentum=0.5, dtype_momentum=None, weight_decay_rate=0.01
     ),
-    "adamax": lambda lib: _pair(lib, lib.adamaxw(0.1, weight_decay=0.1), lib.adamax(0.1)),
+    "adamax": lambda lib: pair(lib, lib.adamaxw(0.1, weight_decay=0.1), lib.adamax(0.1)),
     "adan": lambda lib: lib.adan(0.1, weight_decay=0.1),
     "amsgrad": lambda lib: lib.amsgrad(0.1, b2=0.9),
     "lars": lambda lib: lib.lars(0.1, 0.1, trust_coefficient=0.5, trust_ratio_mask=is_matrix),
     "lbfgs": lambda lib: lib.lbfgs(0.1, memory_size=3, linesearch=None),
-    "linesearch-backtracking": lambda lib: _in_a_bowl(
+    "linesearch-backtracking": lambda lib: in_a_bowl(
         lib,
         lib.chain(lib.scale(-1.0), lib.scale_by_backtracking_linesearch(9, 0.5, store_grad=True)),
     ),
-    "linesearch-zoom": lambda lib: _in_a_bowl(
+    "linesearch-zoom": lambda lib: in_a_bowl(
         lib, lib.chain(lib.scale(-1.0), lib.scale_by_zoom_linesearch(9, curv_rtol=0.1))
     ),
     "lion": lambda lib: lib.lion(0.1),
-    "nadam": lambda lib: _pair(lib, lib.nadamw(0.1, weight_decay=0.1), lib.nadam(0.1)),
+    "nadam": lambda lib: pair(lib, lib.nadamw(0.1, weight_decay=0.1), lib.nadam(0.1)),
     "novograd": lambda lib: lib.novograd(0.1, weight_decay=0.1),
-    "optimistic": lambda lib: _pair(
+    "optimistic": lambda lib: pair(
         lib, lib.optimistic_adam_v2(0.1, beta=0.5), lib.optimistic_gradient_descent(0.1, 0.7, 0.4)
     ),
     "polyak_sgd": lambda lib: feeding(
@@ -62,7 +34,7 @@ CASES = {
     "scale_by_distance_over_gradients": lambda lib: lib.scale_by_distance_over_gradients(
         0.1, param_dtype=None
     ),
-    "signum": lambda lib: _pair(lib, lib.signum(0.1), lib.sign_sgd(0.1)),
+    "signum": lambda lib: pair(lib, lib.signum(0.1), lib.sign_sgd(0.1)),
     "sm3": lambda lib: lib.sm3(0.1),
     "yogi": lambda lib: lib.yogi(0.1, b2=0.5),
 }

@@ -1,6 +1,7 @@
 """What the cases are built from."""
 
 import jax
+import jax.numpy as jnp
 
 
 def schedule(step):
@@ -22,3 +23,27 @@ def feeding(lib, tx, extra):
         return tx.update(grads, state, params, **others | extra(grads, params))
 
     return lib.GradientTransformationExtraArgs(tx.init, update)
+
+
+def pair(lib, matrix, rest):
+    """One case for two optimizers of a family."""
+    return lib.partition({"matrix": matrix, "rest": rest}, by_rank)
+
+
+def in_a_bowl(lib, tx):
+    """`tx`, on an objective that has the given gradients at the given parameters."""
+
+    def extra(grads, params):
+        def rise(g, p, x):
+            if g is None or not jnp.issubdtype(g.dtype, jnp.inexact):
+                return 0.0
+            g, p, x = (jnp.asarray(a, jnp.promote_types(a.dtype, "float32")) for a in (g, p, x))
+            return jnp.sum((jnp.conj(g + (x - p) * 0.75) * (x - p)).real)
+
+        def value_fn(point):
+            rises = jax.tree.map(rise, grads, params, point, is_leaf=lambda x: x is None)
+            return sum(jax.tree.leaves(rises))
+
+        return dict(value=0.0, grad=grads, value_fn=value_fn)
+
+    return feeding(lib, tx, extra)

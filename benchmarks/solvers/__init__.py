@@ -1,0 +1,1 @@
+"""The solvers beside SciPy, Optax and Optimistix, in float64."""

@@ -1,0 +1,1 @@
+"""Solvers for smooth problems without noise: least squares, quasi-Newton and constraints."""
