@@ -13,6 +13,7 @@ from benchmarks import functions, linalg, matrix, report, transformations
 from benchmarks.adamw import adamw
 from benchmarks.growth import growth
 from benchmarks.peak_memory import largest_model, peak_memory
+from benchmarks.routing import routing
 from benchmarks.temporaries import temporaries
 from benchmarks.time_to_loss import low_memory_loss, matrix_loss, time_to_loss
 
@@ -22,7 +23,7 @@ TARGETS = adamw, linalg.qr, linalg.reductions, linalg.einsum, matrix.muon, matri
 TRAINING = time_to_loss, matrix_loss, low_memory_loss
 SUITES: dict[str, Callable[..., report.Results]] = {
     suite.__name__: suite
-    for suite in (*SURFACE, *TARGETS, *TRAINING, temporaries, peak_memory, largest_model)
+    for suite in (*SURFACE, *TARGETS, *TRAINING, routing, temporaries, peak_memory, largest_model)
 }
 
 # Leave room on a GPU for torch.

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import math
 import os
 import pathlib
@@ -17,7 +18,16 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax.training.train_state import TrainState
 from jax.sharding import NamedSharding, PartitionSpec
-from language_model import BATCH, CONTEXT, OPTIMIZERS, batches, evaluate, schedule, train_step
+from language_model import (
+    BATCH,
+    CONTEXT,
+    OPTIMIZERS,
+    batches,
+    evaluate,
+    loss_of,
+    schedule,
+    train_step,
+)
 from layout import make_mesh, shardings_of
 from matplotlib.figure import Figure
 from tqdm import tqdm
@@ -105,12 +115,18 @@ def train(
     """Yields the step, the state and the loss, at the start and then after each step."""
     optimizer, peak = OPTIMIZERS[name]
     rate = schedule(args.learning_rate or peak, args.steps)
-    tx = mylib.chain(mylib.clip_by_global_norm(1.0), optimizer(rate))
     model, mesh, data = Transformer(), make_mesh(*args.mesh), batches(text, args.steps)
+    initialize = functools.partial(model.init, jax.random.key(0), data[0, :1, :-1])
+    if "routing" in inspect.signature(optimizer).parameters:
+        shapes = jax.eval_shape(initialize)
+        roles = mylib.find_roles(loss_of, shapes, model.apply, data[0])
+        optimizer = functools.partial(optimizer, routing=roles)
+        if jax.process_index() == 0:
+            tqdm.write(f"{mylib.describe(optimizer(rate), shapes)}")
+    tx = mylib.chain(mylib.clip_by_global_norm(1.0), optimizer(rate))
 
     def create() -> TrainState:
-        params = model.init(jax.random.key(0), data[0, :1, :-1])
-        return TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        return TrainState.create(apply_fn=model.apply, params=initialize(), tx=tx)
 
     layout = shardings_of(create, mesh)
     state = jax.jit(create, out_shardings=layout)()

@@ -22,6 +22,7 @@ def validation_loss(result):
 def test_learns_the_default_text_and_plots(tmp_path):
     result = run(tmp_path, "--steps", "60", "--optimizer", "tuned_muon")
     assert validation_loss(result) < 3  # Chance is 5.5.
+    assert re.search(r"query/kernel +\(96, 4, 24\) +matrix +tracing .* 96 x 96", result.stdout)
     assert len(result.stdout.split("Sample:")[1]) > 300
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 

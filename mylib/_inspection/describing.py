@@ -66,8 +66,9 @@ def describe(
     for entry in entries:
         # The parts of a fused matrix are named as `kernel[0]` is.
         owners = [name if name in shapes else name.rpartition("[")[0] for name in entry.names]
-        for name in dict.fromkeys(owners):
-            rules[name] += [] if entry.rule in _UNINFORMATIVE else [_label(entry.rule)]
+        for name, part in zip(owners, entry.names, strict=True):
+            if entry.rule not in _UNINFORMATIVE and part in (name, f"{name}[0]"):
+                rules[name].append(_label(entry.rule))
         matrices, stacked = sum(view.stack_shape[0] for view in entry.views), _bytes(entry.stacked)
         for name, view in zip(owners, entry.views, strict=False):
             views[name].setdefault(view.name, view)

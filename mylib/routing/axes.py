@@ -1,7 +1,9 @@
 """Saying which axes of a weight are its inputs, and which its outputs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,3 +79,21 @@ def view_of(name: str, shape: tuple[int, ...], dtype: np.dtype, axes: MatrixAxes
     if sum(sizes) != size:
         raise ValueError(f"{problem} The parts must exactly fill axis {outputs[0]}, of {size}.")
     return View(name, shape, dtype, inputs, outputs, parts=sizes if len(sizes) > 1 else ())
+
+
+class Layout(NamedTuple):
+    """A weight's axes, and what showed them."""
+
+    axes: MatrixAxes
+    reason: str
+
+    @classmethod
+    def around(cls, axis: int, axes: Sequence[int], is_input: bool, reason: str) -> "Layout":
+        """The layout that has `axis` on one side, and the rest of `axes` on the other."""
+        others = [other for other in axes if other != axis]
+        return cls(MatrixAxes(axis, others) if is_input else MatrixAxes(others, axis), reason)
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The numbers of inputs and of outputs."""
+        inputs, outputs = (math.prod(shape[axis] for axis in side) for side in self.axes.sides)
+        return inputs, outputs

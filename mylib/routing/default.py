@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from mylib._core.types import Params
 from mylib.routing import names
+from mylib.routing.axes import Layout
+from mylib.routing.convolutions import depthwise
 from mylib.routing.heads import heads_of, is_as_large
-from mylib.routing.layouts import Layout, depthwise, layouts_of, sides_of
+from mylib.routing.layouts import layouts_of
 from mylib.routing.leaves import Leaf, gaps_in, leaves_of
 from mylib.routing.neighbours import Neighbours
 from mylib.routing.roles import Role
 
-_SMALLEST_VOCABULARY = 1000
+_SMALLEST_VOCABULARY = 5000
 
 
 class Reading(NamedTuple):
@@ -39,7 +41,9 @@ def read(params: Params, known_heads: Collection[str] = ()) -> Reading:
     roles = {leaf: Role("other", None, "shape") for leaf in leaves}
     filters, tables, layers = depthwise(layouts), [], {}
     for leaf, layout in layouts.items():
+        # A first axis of 1, if nothing else explains it, is there to broadcast over a batch.
         is_broadcast = len(leaf.shape) > 2 and leaf.shape[0] == 1 and leaf not in model.stacks
+        is_broadcast &= layout is None or layout.reason == "shape"
         if leaf in model.per_feature or names.is_dynamics(leaf):
             roles[leaf] = Role("other", None, "name" if leaf.words else "follows its weight")
         elif _is_embedding(leaf, model) and not names.is_head(leaf):
@@ -52,7 +56,7 @@ def read(params: Params, known_heads: Collection[str] = ()) -> Reading:
         elif names.is_weight(leaf) or not (is_broadcast and leaf.words):
             layers[leaf] = layout
 
-    if unnamed := _unnamed_table(leaves, layers):
+    if unnamed := None if tables else _unnamed_table(leaves, layers, model):
         del layers[unnamed]
     largest = unnamed or max(tables, key=lambda leaf: math.prod(leaf.shape), default=None)
     heads = heads_of(layers, largest, model, gaps)
@@ -62,22 +66,21 @@ def read(params: Params, known_heads: Collection[str] = ()) -> Reading:
             roles[leaf] = Role("head", None, heads[leaf])
         elif layout is None and sum(size > 1 for size in leaf.shape) > 1:
             roles[leaf] = Role("matrix", None, "nothing shows its axes")
-        elif layout and 1 not in sides_of(leaf, layout):
+        elif layout and 1 not in layout.sizes(leaf.shape):
             roles[leaf] = Role("matrix", *layout)
 
     has_own_head = largest is not None and (
         any(is_as_large(leaf, largest) for leaf in heads)
         or any(names.is_head(gap) and "classifier" not in gap.name for gap in gaps)
     )
-    has_outer_layer = largest and any(leaf.depth < largest.depth - 1 for leaf in layers)
     for leaf in tables:
-        if leaf is largest and not (heads or has_own_head or has_outer_layer or leaf.shape[2:]):
-            roles[leaf] = Role("tied", None, "name, and the model has no head")
+        if leaf is largest and not has_own_head and _seems_tied(leaf, leaves, layers, heads):
+            roles[leaf] = Role("tied", None, "name, and no head has its size")
         elif has_own_head or len(leaf.shape) == 2:
             roles[leaf] = Role("table", None, "name")
     if unnamed:
         # It may still be a first layer, for which a table's step would be too long.
-        roles[unnamed] = Role("table", None, "first in a list, and of a vocabulary's size")
+        roles[unnamed] = Role("table", None, "a vocabulary's shape")
     return Reading(
         {leaf.name: role for leaf, role in roles.items()},
         {leaf.name: layout for leaf, layout in layouts.items() if layout},
@@ -86,19 +89,43 @@ def read(params: Params, known_heads: Collection[str] = ()) -> Reading:
     )
 
 
+def _seems_tied(
+    table: Leaf, leaves: Sequence[Leaf], layers: Collection[Leaf], heads: Collection[Leaf]
+) -> bool:
+    """Whether nothing else could be the output layer, or the table's rows have a bias."""
+    if len(table.shape) > 2 or any(table.shape[0] in head.shape for head in heads):
+        return False
+    has_bias = any(leaf.shape == table.shape[:1] and names.is_bias(leaf) for leaf in leaves)
+    return has_bias or not (heads or any(leaf.depth < table.depth - 1 for leaf in layers))
+
+
 def _is_embedding(leaf: Leaf, model: Neighbours) -> bool:
     is_patches = len(model.own_axes(leaf)) > 3 and names.is_weight(leaf)
     has_vocabulary = "vocab" in leaf.axis_names[0] and "kernel" not in leaf.words
     return (names.is_embedding(leaf) and not is_patches) or has_vocabulary
 
 
-def _unnamed_table(leaves: Sequence[Leaf], layers: dict[Leaf, Layout | None]) -> Leaf | None:
-    """The first leaf of a flat list, if it is tall and is not a dense layer with its bias."""
-    if len(layers) < 3 or not all(names.is_anonymous(x) and len(x.path) == 1 for x in leaves):
-        return None
-    first, second, third = leaves[:3]
-    if len(first.shape) != 2 or (len(second.shape) == 1 and len(third.shape) > 1):
-        return None
-    rows, features = first.shape
-    is_mirrored = rows > features and list(layers)[-1].shape == (features, rows)
-    return first if is_mirrored or rows >= max(_SMALLEST_VOCABULARY, 4 * features) else None
+def _unnamed_table(
+    leaves: Sequence[Leaf], layers: Collection[Leaf], model: Neighbours
+) -> Leaf | None:
+    """A tall weight with no bias: of a vocabulary's size, or first in a list that mirrors it."""
+    plain = [x for x in layers if len(x.shape) == 2 and x not in model.partners]
+    is_list = len(layers) > 2 and all(names.is_anonymous(x) and len(x.path) == 1 for x in leaves)
+    # In a list, a norm's two vectors follow a table, as its one bias does a dense layer.
+    if (
+        is_list
+        and plain[:1] == leaves[:1]
+        and [len(x.shape) == 1 for x in leaves[1:3]] != [True, False]
+    ):
+        rows, features = plain[0].shape
+        if rows > features and (
+            rows >= _SMALLEST_VOCABULARY or plain[-1].shape == (features, rows)
+        ):
+            return plain[0]
+    tall = (
+        leaf
+        for leaf in plain
+        if leaf.shape[0] >= max(_SMALLEST_VOCABULARY, 10 * leaf.shape[1]) and leaf.shape[1] >= 32
+        if not (leaf in model.biases or "kernel" in leaf.words or names.is_head(leaf))
+    )
+    return next(tall, None)

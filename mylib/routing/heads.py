@@ -1,12 +1,12 @@
 """Finds a model's output layers by their names, and by the sizes that the other layers read."""
 
 import collections
-import math
 import re
 from collections.abc import Mapping, Sequence
 
 from mylib.routing import names
-from mylib.routing.layouts import Layout, sides_of
+from mylib.routing.axes import Layout
+from mylib.routing.convolutions import MOST_COLOURS
 from mylib.routing.leaves import Leaf
 from mylib.routing.neighbours import Neighbours
 
@@ -24,7 +24,7 @@ def heads_of(
       model: All the leaves.
       gaps: The weights that another library's mask has hidden.
     """
-    sides = {leaf: sides_of(leaf, layout) for leaf, layout in layers.items() if layout}
+    sides = {leaf: layout.sizes(leaf.shape) for leaf, layout in layers.items() if layout}
     unread = [leaf for leaf in _unread(sides) if leaf not in model.partners]
     heads = {leaf: "last layer of a head" for leaf in unread if names.is_inside_head(leaf)}
     for leaf in layers:
@@ -32,9 +32,11 @@ def heads_of(
         if names.is_head(leaf) or is_output or "vocab" in leaf.axis_names[-1]:
             heads[leaf] = "name"
     if table and not any(is_as_large(leaf, table) for leaf in heads):
-        heads |= dict.fromkeys(_mirror(table, sides), "mirrors the table")
+        heads |= dict.fromkeys(_mirror(table, sides), "an output for each row of the table")
     if not heads:
         heads = dict.fromkeys(_last(unread, sides, table, gaps), "no layer reads its outputs")
+    if not heads and not table:
+        heads = dict.fromkeys(_decoders(sides), "gives back the model's input")
     adapters = (leaf for leaf in layers if leaf in model.partners and names.is_under_head(leaf))
     return heads | dict.fromkeys(adapters, "adapts a head")
 
@@ -55,34 +57,53 @@ def _unread(sides: Sides) -> list[Leaf]:
 
 
 def _mirror(table: Leaf, sides: Sides) -> list[Leaf]:
-    """The last outer layer that maps a table's features back to its rows, if there is one."""
+    """The last outer layer that has an output for each of a table's rows, if there is one."""
     outer = {leaf: size for leaf, size in sides.items() if leaf.depth <= table.depth}
-    found = [leaf for leaf, size in outer.items() if size == table.shape[::-1]]
+    rows, features = table.shape[0], table.shape[-1]
+    found = [
+        leaf
+        for leaf, (inputs, outputs) in outer.items()
+        if outputs == rows and (inputs == features or (rows > features and len(leaf.shape) == 2))
+    ]
     # A hidden layer may be as wide as the vocabulary, but then another layer reads from it.
-    readers = sum(inputs == table.shape[0] for inputs, _ in outer.values())
+    readers = sum(inputs == rows for inputs, _ in outer.values())
     return sorted(found, key=_order)[-1:] if len(found) > readers else []
 
 
 def _last(unread: Sequence[Leaf], sides: Sides, table: Leaf | None, gaps: list[Leaf]) -> list[Leaf]:
     """Of the layers that none reads, those that end a numbered sequence or follow a deeper body."""
     depths = {leaf.depth for leaf in sides}
-    written = {outputs for _, outputs in sides.values()}
+    written = collections.Counter(outputs for _, outputs in sides.values())
     ends = {names.sequence_of(leaf): leaf for leaf in sorted(sides, key=_order)}
     # A layer that a mask hides may be the one that reads it.
-    last_hidden = max(map(_order, gaps), default=[-math.inf])
+    last_hidden = max(map(_order, gaps), default=[])
     found = []
     for leaf in unread:
         inputs, outputs = sides[leaf]
         sequence = None if table else names.sequence_of(leaf)
         is_end = sequence is not None and (outputs < inputs or ends[sequence] is leaf)
         follows_body = names.is_in_module(leaf) and leaf.depth == min(depths) < max(depths)
-        if (inputs in written or gaps) and (
-            follows_body or (is_end and _order(leaf) > last_hidden)
-        ):
+        # Its inputs may be the channels of an image, flattened.
+        is_fed = gaps or any(
+            inputs % size == 0 for size in written - collections.Counter([outputs])
+        )
+        if is_fed and (follows_body or (is_end and (not gaps or _order(leaf) > last_hidden))):
             found.append(leaf)
     return found
 
 
-def _order(leaf: Leaf) -> list[float]:
+def _decoders(sides: Sides) -> list[Leaf]:
+    """Layers that give back what the model was given: an image, or the first layer's inputs."""
+    if len(sides) < 3:  # Two such layers are an ordinary block.
+        return []
+    images = [x for x, (_, n) in sides.items() if names.is_convolution(x) and n <= MOST_COLOURS]
+    first, *middle, last = sorted(sides, key=_order)
+    size = sides[last][1]
+    is_closed = size == sides[first][0] != sides[first][1] and names.sequence_of(last) is not None
+    is_only_use = size != sides[last][0] and all(size not in sides[leaf] for leaf in middle)
+    return [last] if is_closed and is_only_use else images if len(images) < 3 else []
+
+
+def _order(leaf: Leaf) -> list[int]:
     """The numbers in a path, by which later layers sort after earlier ones."""
     return [int(number) for number in re.findall(r"\d+", leaf.name)]

@@ -1,5 +1,7 @@
 """What a parameter's name suggests. No saved state depends on these lists."""
 
+import re
+
 from mylib.routing.leaves import Leaf, words_of
 
 _WEIGHTS = {"kernel", "w", "weight", "weights"}
@@ -39,13 +41,19 @@ def is_anonymous(leaf: Leaf) -> bool:
 
 
 def is_bias(leaf: Leaf) -> bool:
-    is_named = leaf.words[:1] == ["b"] or bool(_BIASES.intersection(leaf.words[-1:]))
-    return is_named and leaf.words[0] not in _WEIGHTS
+    return _is_called(leaf, _BIASES)
+
+
+def _is_called(leaf: Leaf, words: set[str]) -> bool:
+    """Whether its name ends or starts with one of the words, and not as `W_g` or `b_kernel` do."""
+    ends = bool(words.intersection(leaf.words[-1:])) and leaf.words[0] != "w"
+    return ends or (bool(words.intersection(leaf.words[:1])) and not is_weight(leaf))
 
 
 def partner_key(leaf: Leaf) -> tuple:
     """What a weight's name and its bias's have in common, as `W_Q` and `b_Q` or `w1` and `b1`."""
-    own = [word for word in leaf.words if word not in _WEIGHTS and word not in _BIASES]
+    words = [] if leaf.path[-1] == "weight_v" else leaf.words  # The direction, in a weight norm.
+    own = [word for word in words if word not in _WEIGHTS and word not in _BIASES]
     return (*leaf.path[:-1], "", *own, *filter(str.isdigit, leaf.path[-1]))
 
 
@@ -53,7 +61,7 @@ def is_norm(leaf: Leaf) -> bool:
     """Whether it is a gain for each feature."""
     if leaf.equinox_class:
         return "norm" in leaf.equinox_class
-    if _SCALES.intersection(leaf.words[-1:]) and leaf.words[0] not in _WEIGHTS:
+    if _is_called(leaf, _SCALES):
         return True
     layer = layer_words(leaf)
     is_named = _NORMS.intersection(layer[:1] + layer[-1:]) and not _LAYERS.intersection(layer[-1:])
@@ -102,18 +110,23 @@ def is_in_module(leaf: Leaf) -> bool:
 def sequence_of(leaf: Leaf) -> tuple[str, ...] | None:
     """The scope of a layer named only as one of a sequence: `Dense_2`, `fc3`, `layers/1`."""
     layer = leaf.module or words_of(*leaf.path[-3:-2])
-    is_numbered = leaf.path[-1] in _WEIGHTS and "".join(leaf.path[-2:-1])[-1:].isdigit()
+    # Haiku and Keras give the first of a kind no number.
+    is_numbered = "".join(leaf.path[-2:-1])[-1:].isdigit() or leaf.depth == 2
     is_generic = layer in (["dense"], ["linear"], ["fc"], ["layers"])
-    return leaf.path[:-2] if is_numbered and is_generic else None
+    return leaf.path[:-2] if leaf.path[-1] in _WEIGHTS and is_numbered and is_generic else None
 
 
 def is_plain_dense(leaf: Leaf) -> bool:
-    """Whether it has the name that frameworks give to a layer with one axis on each side."""
-    return is_weight(leaf) and layer_words(leaf) in (["dense"], ["linear"])
+    """Whether it has the name that Flax or Haiku gives to a layer with one axis on each side."""
+    return bool(re.search(r"(^|/)(Dense_\d+/kernel|linear(_\d+)?/w)$", leaf.name))
 
 
 def is_convolution(leaf: Leaf) -> bool:
     return bool({"conv", "convolution", "deconv", "dwconv"} & {*leaf.words, *leaf.module})
+
+
+def is_transposed(leaf: Leaf) -> bool:
+    return is_convolution(leaf) and bool({"transpose", "deconv"}.intersection(leaf.module))
 
 
 def is_depthwise(leaf: Leaf) -> bool:

@@ -3,11 +3,13 @@
 import collections
 import itertools
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from mylib.routing import names
-from mylib.routing.leaves import Leaf
+from mylib.routing.leaves import Leaf, words_of
 
-Axes = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
+Path: TypeAlias = tuple[str, ...]
 
 
 class Neighbours:
@@ -20,11 +22,12 @@ class Neighbours:
       per_feature: The biases and the gains.
       stacks: Where it is proved, the axes of a leaf that count scanned or mapped layers.
       attention: The scopes that have queries, keys or values.
+      expert_counts: By scope, the shorter side of each weight that may be a router.
       widths: The numbers of features that the model's norms and tables have.
     """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
-        self.scopes: dict[tuple[str, ...], list[Leaf]] = collections.defaultdict(list)
+        self.scopes: dict[Path, list[Leaf]] = collections.defaultdict(list)
         for leaf in leaves:
             for depth in range(len(leaf.path)):
                 self.scopes[leaf.path[:depth]].append(leaf)
@@ -40,6 +43,14 @@ class Neighbours:
             if axes := [i for i, words in enumerate(leaf.axis_names) if words & names.STACKED_AXES]:
                 self.stacks[leaf] = tuple(sorted({*axes, *self.stacks.get(leaf, ())}))
         self.attention = _attention_scopes(leaves)
+        self.expert_counts: dict[Path, set[int]] = {}
+        for leaf in leaves:
+            if names.layer_words(leaf) in (["gate"], ["router"]) and len(self.own_axes(leaf)) == 2:
+                count = min(leaf.shape[axis] for axis in self.own_axes(leaf))
+                self.expert_counts.setdefault(names.scope_of(leaf), set()).add(count)
+        self._uniform = {
+            path for path, members in self.scopes.items() if _start_alike(path, members)
+        }
         self.widths = {
             leaf.shape[self.own_axes(leaf)[-1]]
             for leaf in leaves
@@ -54,11 +65,16 @@ class Neighbours:
         """The axes of one layer's share of a leaf."""
         return [axis for axis in range(len(leaf.shape)) if axis not in self.stacks.get(leaf, ())]
 
+    def may_be_scanned(self, scope: Path) -> bool:
+        """Whether a block's leaves all start with one size. Attention is scanned with its block."""
+        is_in_block = scope[:-1] and names.ATTENTION.intersection(words_of(scope[-1]))
+        return (scope[:-1] if is_in_block else scope) in self._uniform
+
     def _is_layer(self, leaf: Leaf) -> bool:
         """A gain has its bias's shape, and a weight has more axes."""
         return leaf in self.biases and names.is_weight(leaf)
 
-    def _find_stack(self, path: tuple[str, ...], norms: set[Leaf]) -> None:
+    def _find_stack(self, path: Path, norms: set[Leaf]) -> None:
         """A gain or a bias has one axis of features. Any others count layers, if all have them."""
         members = self.scopes[path]
         if any(leaf in norms and leaf.path[:-1] == path for leaf in members):
@@ -66,7 +82,8 @@ class Neighbours:
             members = [x for x in members if len(x.shape) > (1 if x in self.per_feature else 2)]
         weights = [leaf for leaf in members if leaf not in self.per_feature]
         vectors = [x for x in members if x in (self.per_feature if weights[1:] else norms)]
-        is_named = bool(path) and names.is_stack(path[-1])
+        has_windows = any(len(x.shape) == 4 and x.shape[0] == x.shape[1] for x in weights)
+        is_named = bool(path) and names.is_stack(path[-1]) and not has_windows
         count = min((len(leaf.shape) - 1 for leaf in vectors), default=int(is_named))
         if count < 1 or max((len(leaf.shape) for leaf in weights), default=0) < count + 2:
             return
@@ -74,6 +91,7 @@ class Neighbours:
         for start in (0, 1):  # Some libraries scan over the second axis.
             sizes = {leaf.shape[start : start + count] for leaf in members}
             if len(sizes) == 1 and all(len(leaf.shape) >= start + count for leaf in members):
+                # Where both fit, the layers are the fewer, and are not as many as some outputs.
                 (size,) = sizes
                 is_features = any(leaf.shape[-1] == size[0] for leaf in weights)
                 options.append(((is_features, size) if vectors else (), start))
@@ -82,9 +100,15 @@ class Neighbours:
             self.stacks |= {x: axes for x in members if len(self.stacks.get(x, ())) < count}
 
 
-def _attention_scopes(leaves: Sequence[Leaf]) -> set[tuple[str, ...]]:
+def _start_alike(path: Path, members: Sequence[Leaf]) -> bool:
+    if not path:  # A flat dict may hold the embedding too.
+        members = [leaf for leaf in members if len(leaf.shape) > 2]
+    return len({leaf.shape[:1] for leaf in members}) == 1 and all(x.shape[1:] for x in members)
+
+
+def _attention_scopes(leaves: Sequence[Leaf]) -> set[Path]:
     """A lone `v` may be anything, but not beside a `q` or an `o`."""
-    votes: dict[tuple[str, ...], int] = collections.Counter()
+    votes: dict[Path, int] = collections.Counter()
     for leaf in leaves:
         if names.is_into_heads(leaf):
             votes[names.scope_of(leaf)] += 1 if leaf.path[-1].lower() in ("q", "k", "v") else 2
@@ -93,7 +117,7 @@ def _attention_scopes(leaves: Sequence[Leaf]) -> set[tuple[str, ...]]:
 
 
 def _adapter_factors(leaves: Sequence[Leaf]) -> dict[Leaf, Leaf]:
-    """Weights whose names differ as `lora_a` and `lora_b` do, and that share a size."""
+    """Weights whose names differ as `lora_a` and `lora_b` do. One rank lower, `b` is a bias."""
     halves: dict[tuple, dict[str, Leaf]] = collections.defaultdict(dict)
     for leaf in leaves:
         *others, last = names.layer_words(leaf) or [""]

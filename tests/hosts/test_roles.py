@@ -13,22 +13,12 @@ import pytest
 from flax import nnx
 
 import mylib
-from mylib._core.paths import name_of
 from mylib.routing import default
-from tests.routing.brief import brief
+from tests.routing.brief import brief, traced
 from tests.routing.test_choices import MODEL, SCANNED, filled, summary
 from tests.support import assert_close, normal
 
 KEY, TOKENS = jax.random.key(0), np.zeros((2, 5), np.int32)
-
-
-def traced(loss, params, *args):
-    """The roles other than "other", found from a flat list so that names cannot help."""
-    found, structure = jax.tree.flatten_with_path(params)
-    leaves = [leaf for _, leaf in found]
-    roles = mylib.find_roles(lambda p, *args: loss(structure.unflatten(p), *args), leaves, *args)
-    named = zip((name_of(path) for path, _ in found), map(brief, roles), strict=True)
-    return {name.removeprefix("params/"): role for name, role in named if role != "other"}
 
 
 def test_linen():

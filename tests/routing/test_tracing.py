@@ -129,6 +129,7 @@ LAYERS = {
     "joined": (lambda x, u, v: x @ jnp.concatenate([u, v.T], 1), [(4, 2), (3, 4)], "0>1 1>0"),
     "stacked": (lambda x, u, v: (x @ (2 * jnp.stack([u, v]))).sum(0), [(4, 3)] * 2, "0>1 0>1"),
     "masked": (lambda x, w: x @ jnp.where(np.eye(4) > 0, 0, w), [(4, 4)], "0>1"),
+    "binary": (lambda x, w: x @ jnp.where(w > 0, 1.0, -1.0), [(4, 4)], "0>1"),
     "rounded": (lambda x, w: x @ (w + lax.stop_gradient(w.round() - w)), [(4, 4)], "0>1"),
     "weight norm": (
         lambda x, v, g: x @ (g * v / jnp.linalg.norm(v, axis=0, keepdims=True)),
@@ -188,6 +189,23 @@ LAYERS = {
         [(3, 4, 6)],
         "1>2",
     ),
+    "experts with biases": (
+        lambda x, w, b: jnp.einsum("td,tdf->tf", x, jnp.take(w, choice(x), 0)) + b[choice(x)],
+        [(3, 4, 6), (3, 6)],
+        "1>2 other",
+    ),
+    "a layer taken by number": (
+        lambda x, w, b: x @ jnp.take(w, 0, 0) + jnp.take(b, 0, 0),
+        [(3, 4, 6), (3, 6)],
+        "1>2 other",
+    ),
+    "cond under vmap": (
+        lambda x, u, v: jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: x @ u, lambda: v @ x))(x),
+        [(4, 6), (6, 4)],
+        "0>1 1>0",
+    ),
+    "after a penalty": (lambda x, w: jnp.vdot(w, np.ones(24)) * (x @ w), [(4, 6)], "0>1"),
+    "barrier": (lambda x, w: jnp.dot(*lax.optimization_barrier((x, w))), [(4, 6)], "0>1"),
     "one expert": (lambda x, w: x @ w[choice(x)[0]], [(3, 4, 6)], "1>2"),
     "ragged experts": (lambda x, w: lax.ragged_dot(x, w, choice(x)[:3]), [(3, 4, 6)], "1>2"),
     "every expert": (
@@ -218,6 +236,7 @@ LOOKUPS = {
     "index": lambda table, tokens: table[tokens],
     "take": lambda table, tokens: jnp.take(table.astype("bfloat16") * 2, tokens, axis=0),
     "one-hot": lambda table, tokens: jax.nn.one_hot(tokens, 9) @ table,
+    "where": lambda table, tokens: jnp.where(tokens[:, None] == jnp.arange(9), 1.0, 0.0) @ table,
     "rows of the identity": lambda table, tokens: jnp.eye(9)[tokens] @ table,
     "vmap": lambda table, tokens: jax.vmap(lambda token: table[token])(tokens),
     "scan": lambda table, tokens: lax.map(lambda token: table[token], tokens),
@@ -235,6 +254,53 @@ def test_tables_and_tied_tables(name, is_closed_over):
     args = () if is_closed_over else (TOKENS,)
     assert found(loss, [(9, 4), (4, 4), (9, 4)], *args) == "table 0>1 head"
     assert found(loss, [(9, 4), (4, 4)], *args) == "tied 0>1"
+
+
+def test_a_layer_straight_after_a_table_is_no_adapter():
+    def loss(params, tokens):
+        table, w, u, head = params
+        steps = lax.scan(lambda h, x: (jnp.tanh(x @ w + h @ u),) * 2, jnp.zeros(8), table[tokens])
+        return jnp.sum(steps[1] @ head)
+
+    assert found(loss, [(9, 4), (4, 8), (8, 8), (8, 9)], TOKENS) == "table 0>1 0>1 head"
+
+
+@pytest.mark.parametrize("reduction", [None, "mean"])
+def test_a_head_inside_the_fused_loss(reduction):
+    def loss(params, tokens):
+        table, w, *head = params
+        features, kernel = jnp.tanh(table[tokens] @ w), (head or [table.T])[0]
+        fused = mylib.losses.linear_softmax_cross_entropy
+        return fused(features, kernel, tokens, reduction=reduction)
+
+    for count, words in [(5, 9), (8192, 100_000)]:
+        tokens, shapes = np.zeros(count, np.int32), [(words, 4), (4, 4), (4, words)]
+        assert found(loss, shapes, tokens) == "table 0>1 head"
+        assert found(loss, shapes[:2], tokens) == "tied 0>1"
+
+
+def test_a_block_that_is_traced_once_gives_each_call_its_own_roles():
+    @jax.jit
+    def block(x, w, a, b):
+        for _ in range(20):
+            x = jnp.sin(x)
+        return x @ w.T + x @ a @ b
+
+    def loss(params, x):
+        for start in range(0, 12, 3):
+            x = block(x, *params[start : start + 3])
+        return x.sum()
+
+    roles = found(loss, [(4, 4), (4, 2), (2, 4)] * 4, shaped((5, 4)))
+    assert roles == "1>0 0>1 0>1 " * 3 + "head head head"
+
+
+def test_nested_calls_are_not_unrolled():
+    def twice(f):
+        return jax.jit(lambda x, w: f(f(x, w), w))
+
+    layer = functools.reduce(lambda f, _: twice(f), range(30), lambda x, w: jnp.tanh(x @ w))
+    assert in_the_middle(layer, [(4, 4)]) == "0>1"
 
 
 def network(params, x):

@@ -1,72 +1,125 @@
 """What a walk through a jaxpr saw of each parameter, and the roles that follow from it."""
 
-import collections
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from mylib.routing.axes import MatrixAxes
 from mylib.routing.roles import Role
-from mylib.routing.tracing.values import Shape, Use
+from mylib.routing.tracing.values import Shape, Use, Value
 
 
-class Evidence:
-    """Parameters are known by their index among the leaves.
+class Record(NamedTuple):
+    """What has been seen of one parameter.
 
     Attributes:
-      shapes: Each parameter's shape.
-      used: Those that any operation took.
-      products: The first product or convolution of each. Later ones may be derivatives of it.
-      lookups: The first look-up of each.
-      hidden: Those whose output went on to a weight matrix.
+      shape: Its shape.
+      is_used: Whether any operation took it.
+      product: Its first product or convolution. Later ones may be derivatives of that.
+      lookup: Its first look-up.
+      is_expert: Whether a product took a part of it that was chosen by index.
+      is_hidden: Whether its output went on to a weight matrix.
       stacked: Output axes that turned out to count separate layers, as an ensemble's do.
-      adapters: The first factor of each low-rank adapter, by its second.
-      remarks: Why a weight that looks like a layer's is no matrix.
-      lost: The operation that a parameter could not be followed through.
+      first_factor: The other factor, if it is the second of a low-rank adapter.
+      remark: Why it is no matrix or table, although it looks like one.
+      lost_in: An operation that it could not be followed through.
     """
 
-    def __init__(self, shapes: Mapping[int, Shape]) -> None:
-        self.shapes = shapes
-        self.used: set[int] = set()
-        self.products: dict[int, Use] = {}
-        self.lookups: dict[int, Use] = {}
-        self.hidden: set[int] = set()
-        self.stacked: dict[int, set[int]] = collections.defaultdict(set)
-        self.adapters: dict[int, int] = {}
-        self.remarks: dict[int, str] = {}
-        self.lost: dict[int, str] = {}
+    shape: Shape
+    is_used: bool = False
+    product: Use | None = None
+    lookup: Use | None = None
+    is_expert: bool = False
+    is_hidden: bool = False
+    stacked: frozenset[int] = frozenset()
+    first_factor: int | None = None
+    remark: str = ""
+    lost_in: str = ""
 
-    def size(self, leaf: int, axes: Iterable[int]) -> int:
-        return math.prod(self.shapes[leaf][axis] for axis in axes)
+    def size(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def renumbered(self, numbers: Mapping[Any, int]) -> "Record":
+        return self._replace(
+            product=self.product and self.product.renumbered(numbers),
+            lookup=self.lookup and self.lookup.renumbered(numbers),
+            first_factor=numbers.get(self.first_factor, self.first_factor),
+        )
+
+
+class Evidence(dict[int, Record]):
+    """A record for each parameter, by its index among the leaves."""
+
+    def note(self, leaves: Iterable[int], **facts: Any) -> None:
+        for leaf in leaves:
+            self[leaf] = self[leaf]._replace(**facts)
+
+    def note_product(self, use: Use) -> None:
+        """A penalty that takes a whole weight as a vector may come before its layer."""
+        known = self[use.leaf].product
+        if known is None or (use.is_two_sided and not known.is_two_sided):
+            self.note([use.leaf], product=use)
+
+    def note_stacked(self, leaf: int, axes: Iterable[int]) -> None:
+        self.note([leaf], stacked=self[leaf].stacked.union(axes))
+
+    def note_sum(self, term: Value, other: Value) -> None:
+        """Looks for an adapter or an expert's bias in `term`, which is added to `other`."""
+        if not term.linear_in or other.weights:
+            return
+        first, last = term.linear_in[0], term.linear_in[-1]
+        record, beside = self[first.leaf], [self[use.leaf] for use in other.linear_in[-1:]]
+        if first is last:
+            if record.lookup == first and any(x.is_expert for x in beside):
+                self.note([first.leaf], remark="a bias for each expert")
+            return
+        # An adapter is two layers in a row with a narrow middle, beside the layer that it adapts.
+        inputs, rank = record.size(first.inputs), record.size(first.outputs)
+        is_adapter = rank < inputs
+        if record.lookup == first:  # Every table is narrow, so it must be beside one of its length.
+            lengths = [x.size(x.lookup.inputs) for x in beside if x.lookup]
+            is_beside_table = lengths == [inputs] or not other.is_activation
+            is_adapter = is_beside_table and 2 * rank <= self[last.leaf].size(last.outputs)
+        if is_adapter:
+            self.note([last.leaf], first_factor=first.leaf)
 
     def roles(self) -> dict[int, Role]:
-        roles = {leaf: self._role(leaf) for leaf in self.shapes}
-        for second, first in self.adapters.items():
-            if first in self.lookups:
-                roles[first] = roles[second] = Role("other", None, "tracing: a table's adapter")
+        roles = {leaf: _role(record) for leaf, record in self.items()}
+        for second, record in self.items():
+            if (first := record.first_factor) is None:
+                continue
+            if self[first].lookup:
+                roles[first] = roles[second] = _traced("other", "a table's adapter")
             elif roles[second].name != "matrix":
                 roles[first] = roles[second]
         return roles
 
-    def _role(self, leaf: int) -> Role:
-        product, lookup = self.products.get(leaf), self.lookups.get(leaf)
-        if product and lookup:
-            return Role("tied", None, "tracing")
-        if product:
-            return self._layer(product)
-        if leaf in self.lost and len(self.shapes[leaf]) > 1:
-            return Role("auto", None, f"tracing could not follow it into {self.lost[leaf]}")
-        if lookup and lookup.outputs:
-            return Role("table", MatrixAxes(lookup.inputs, lookup.outputs), "tracing")
-        remark = self.remarks.get(leaf) if leaf in self.used else "the loss does not use it"
-        return Role("other", None, f"tracing: {remark}" if remark else "tracing")
 
-    def _layer(self, use: Use) -> Role:
-        if use.leaf not in self.hidden:
-            return Role("head", None, "tracing")
-        outputs = [axis for axis in use.outputs if axis not in self.stacked[use.leaf]]
-        outputs = outputs or list(use.outputs)
-        if set(use.inputs) & set(outputs):
-            return Role("other", None, "tracing: one axis holds both inputs and outputs")
-        if 1 in (self.size(use.leaf, use.inputs), self.size(use.leaf, outputs)):
-            return Role("other", None, "tracing: it has one input or one output")
-        return Role("matrix", MatrixAxes(use.inputs, outputs), "tracing")
+def _traced(name: str, remark: str = "", axes: MatrixAxes | None = None) -> Role:
+    return Role(name, axes, f"tracing: {remark}" if remark else "tracing")
+
+
+def _role(record: Record) -> Role:
+    product, lookup = record.product, record.lookup
+    if lookup and product and product.is_two_sided:
+        if set(lookup.inputs) <= {*product.inputs, *product.outputs}:
+            return _traced("tied")
+        lookup = None  # It only chose among stacked matrices.
+    if product and not lookup:
+        return _layer(record, product)
+    if record.lost_in:
+        return Role("auto", None, f"tracing could not follow it into {record.lost_in}")
+    if lookup and lookup.outputs and not record.remark:
+        return _traced("table", axes=MatrixAxes(lookup.inputs, lookup.outputs))
+    return _traced("other", record.remark if record.is_used else "the loss does not use it")
+
+
+def _layer(record: Record, use: Use) -> Role:
+    if not record.is_hidden:
+        return _traced("head")
+    outputs = [axis for axis in use.outputs if axis not in record.stacked] or use.outputs
+    if set(use.inputs) & set(outputs):
+        return _traced("other", "one axis holds both inputs and outputs")
+    if 1 in (record.size(use.inputs), record.size(outputs)):
+        return _traced("other", "it has one input or one output")
+    return _traced("matrix", axes=MatrixAxes(use.inputs, outputs))

@@ -10,11 +10,9 @@ from jax.extend.core import Jaxpr
 
 from mylib._core.types import Params, Tree
 from mylib.routing.roles import Role
-from mylib.routing.tracing.evidence import Evidence
+from mylib.routing.tracing.evidence import Evidence, Record
 from mylib.routing.tracing.values import DATA, Trail, Value
-from mylib.routing.tracing.walking import walk
-
-_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+from mylib.routing.tracing.walking import Walker
 
 
 def find_roles(loss: Callable[..., Any], params: Params, /, *args: Any, **kwargs: Any) -> Tree:
@@ -58,10 +56,10 @@ def find_roles(loss: Callable[..., Any], params: Params, /, *args: Any, **kwargs
         for index, array in arrays.items()
         if index < structure.num_leaves and jnp.issubdtype(array.dtype, jnp.inexact)
     }
-    evidence = Evidence(shapes)
+    evidence = Evidence({index: Record(shape) for index, shape in shapes.items()})
     arguments = [Value((Trail.start(i, shapes[i]),)) if i in shapes else DATA for i in arrays]
-    walk(evidence, jaxpr, arguments)
-    if shapes and not evidence.used:
+    Walker(evidence).walk(jaxpr, arguments)
+    if shapes and not any(record.is_used for record in evidence.values()):
         raise ValueError(
             "find_roles: loss uses none of the parameters. It must compute with its first "
             "argument, and not with a model that it closes over."
@@ -75,7 +73,7 @@ def _trace(
 ) -> tuple[Jaxpr, dict[int, Any]]:
     """The loss as a jaxpr of the arrays among its arguments, and those by their index as leaves."""
     leaves, structure = jax.tree.flatten((params, args, kwargs))
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
+    arrays = {index: _abstract(leaf) for index, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def of_arrays(tracers: dict[int, jax.Array]) -> list[jax.Array]:
         given = (tracers.get(index, leaf) for index, leaf in enumerate(leaves))
@@ -84,3 +82,15 @@ def _trace(
         return [result for result in results if isinstance(result, jax.Array)]
 
     return jax.make_jaxpr(of_arrays)(arrays).jaxpr, arrays
+
+
+def _is_array(leaf: Any) -> bool:
+    """NumPy's scalars and scalar types have these attributes too, but serve as settings."""
+    has_both = hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    return has_both and not isinstance(leaf, type | np.generic)
+
+
+def _abstract(array: Any) -> Any:
+    """An array as JAX can trace it, which it cannot a Keras variable."""
+    is_known = isinstance(array, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+    return array if is_known else jax.ShapeDtypeStruct(tuple(array.shape), array.dtype)

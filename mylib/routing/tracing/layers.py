@@ -1,8 +1,9 @@
 """Reading a weight's inputs and outputs from the product, convolution or look-up that takes it."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -11,7 +12,8 @@ from mylib.routing.tracing.rearranging import note_separated
 from mylib.routing.tracing.values import REPEATED, Shape, Trail, Use, Value, joined, shape_of
 
 
-class Operand(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Operand:
     """One side of a product: its dimensions that are summed, and those that are batched."""
 
     value: Value
@@ -23,6 +25,7 @@ class Operand(NamedTuple):
     def free(self) -> list[int]:
         return [i for i in range(len(self.shape)) if i not in (*self.summed, *self.batch)]
 
+    @functools.cached_property
     def uses(self) -> dict[Trail, Use]:
         """The ways in which this side could be a layer's weight."""
         factors = [trail for trail in self.value.weights if trail.inner]
@@ -41,10 +44,9 @@ class Operand(NamedTuple):
 
     def likeness(self) -> tuple[bool, ...]:
         """How much this side is like a weight matrix, for comparison with the other side."""
-        uses = self.uses()
         return (
-            any(use.inputs and use.outputs for use in uses.values()),
-            any(not trail.inner for trail in uses),
+            any(use.is_two_sided for use in self.uses.values()),
+            any(not trail.inner for trail in self.uses),
             not self.value.is_activation,
             not self.value.is_data,
         )
@@ -63,7 +65,7 @@ def product(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backwa
     for side in (left, right):
         note_separated(evidence, side.value, side.summed)
 
-    candidates = [side for side in (left, right) if side.uses()]
+    candidates = [side for side in (left, right) if side.uses]
     if not candidates or _leaves(left.value.weights) & _leaves(right.value.weights):
         if not backward and (_is_frozen_layer(left, right) or _is_frozen_layer(right, left)):
             return apply_layer(evidence, {}, *operands[:2])
@@ -74,11 +76,11 @@ def product(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backwa
         candidates.reverse()
     weight = max(candidates, key=Operand.likeness)
     other, sources = (right, places[0]) if weight is left else (left, places[1])
-    uses = weight.uses()
-    if backward and _leaves(uses) <= evidence.products.keys():
+    uses = weight.uses
+    if backward and all(evidence[trail.leaf].product for trail in uses):
         return Value(is_activation=True)
     # `jacfwd` sends the identity after the inputs, through the same product.
-    is_repeat = any(evidence.products.get(use.leaf) == use for use in uses.values())
+    is_repeat = any(evidence[use.leaf].product == use for use in uses.values())
     if other.value.is_one_hot and not is_repeat:
         return look_up(evidence, weight.value, weight.summed, sources)
 
@@ -88,12 +90,12 @@ def product(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backwa
         factors = tuple(
             trail.moved(sources)._replace(inner=trail.axes(side.summed))
             for side, sources in zip((left, right), places, strict=True)
-            for trail in side.uses()
+            for trail in side.uses
         )
         return Value(factors, last_layers=result.last_layers)
     if any(use.outputs for use in uses.values()):
         for trail in other.value.features:
-            evidence.stacked[trail.leaf] |= set(trail.axes(other.batch))
+            evidence.note_stacked(trail.leaf, trail.axes(other.batch))
     sources = [None if source in weight.batch else source for source in sources]
     several = (trail.moved(sources) for trail, use in uses.items() if len(use.outputs) > 1)
     return result._replace(features=tuple(several))
@@ -107,7 +109,7 @@ def _sides(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[Operand, Operand]:
         for i in (0, 1)
     )
     groups = ragged.rhs_group_dimensions if ragged else ()
-    return left, right._replace(batch=(*groups, *right.batch))
+    return left, dataclasses.replace(right, batch=(*groups, *right.batch))
 
 
 def _is_frozen_layer(weight: Operand, features: Operand) -> bool:
@@ -124,7 +126,7 @@ def convolution(
     image, kernel = operands
     out, channels, *window = eqn.params["dimension_numbers"].rhs_spec
     shape, groups = shape_of(eqn.invars[1]), eqn.params["feature_group_count"]
-    if backward and _leaves(kernel.weights) <= evidence.products.keys():
+    if backward and all(evidence[trail.leaf].product for trail in kernel.weights):
         return Value(is_activation=True)
     uses = {}
     for trail in kernel.weights:
@@ -133,7 +135,7 @@ def convolution(
         inputs = trail.axes([channels, *window])
         stacked = math.prod(size for _, size in trail.dimensions[out][:-1])
         if shape[channels] == 1 and groups > stacked:
-            evidence.remarks[trail.leaf] = "depthwise, so it mixes no features"
+            evidence.note([trail.leaf], remark="depthwise, so it mixes no features")
         elif trail.inner or REPEATED not in trail.marks([channels, *window]):
             uses[trail] = Use(trail.leaf, inputs or trail.inner, outputs or trail.inner)
     is_frozen_layer = kernel.is_data and not kernel.is_activation and shape[channels] > 1
@@ -148,15 +150,14 @@ def apply_layer(
     """Records that `weight` maps `features`, and returns the layer's output."""
     own = {use.leaf for use in uses.values()}
     # A product that went into the weight itself, as in a spectral norm, was no layer.
-    for leaf in own & {use.leaf for use in weight.last_layers}:
-        evidence.products.pop(leaf, None)
-        evidence.hidden.discard(leaf)
-    evidence.hidden |= {use.leaf for use in features.last_layers}
-    evidence.hidden |= {use.leaf for use in weight.last_layers} - own
+    inside = {use.leaf for use in weight.last_layers}
+    evidence.note(own & inside, product=None, is_hidden=False)
+    before = {use.leaf for use in features.last_layers} | (inside - own)
+    evidence.note([leaf for leaf in before if not evidence[leaf].is_hidden], is_hidden=True)
     for trail, use in uses.items():
-        evidence.products.setdefault(use.leaf, use)
+        evidence.note_product(use)
         if trail.is_picked:
-            evidence.lookups.pop(use.leaf, None)
+            evidence.note([use.leaf], is_expert=True, lookup=None)
     layers = tuple(uses.values())
     linear_in = (*features.linear_in[-1:], *layers) if len(layers) == 1 else ()
     return Value((), (), frozenset(layers), linear_in, is_activation=True)
@@ -164,18 +165,36 @@ def apply_layer(
 
 def gather(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Value:
     """The result of `gather`."""
-    table, numbers = operands[0], eqn.params["dimension_numbers"]
+    (table, indices), numbers = operands, eqn.params["dimension_numbers"]
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = (i for i in range(len(before)) if i not in dropped)
     sources = [next(kept) if i in numbers.offset_dims else None for i in range(len(after))]
     sizes = eqn.params["slice_sizes"]
     indexed = [i for i in numbers.start_index_map if i in dropped or sizes[i] == 1 < before[i]]
-    if not (table.weights and indexed):
+    # One constant index, or a loop's counter, only takes a slice.
+    is_slice = None not in sources and not (indices.is_data or indices.is_activation)
+    if is_slice or not (table.weights and indexed):
         return table.rearranged(lambda trail: trail.moved(sources))
     if indexed == [len(before) - 1] and len(after) == len(before) > 1 and None in sources:
         sources[sources.index(None)] = indexed[0]  # Chosen columns may still be a layer's outputs.
     return look_up(evidence, table, indexed, sources)
+
+
+def chosen_row(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Value | None:
+    """The result of a `dynamic_slice` that is `table[token]`. A loop's counter looks up nothing."""
+    table, *starts = operands
+    sizes = zip(shape_of(eqn.invars[0]), eqn.params["slice_sizes"], starts, strict=False)
+    indexed = [
+        position
+        for position, (whole, size, start) in enumerate(sizes)
+        if size == 1 < whole and (start.is_data or start.is_activation)
+    ]
+    if not (table.weights and indexed):
+        return None
+    return look_up(
+        evidence, table, indexed, [None if i in indexed else i for i in range(len(starts))]
+    )
 
 
 def look_up(
@@ -190,11 +209,12 @@ def look_up(
             picked.append(found)
         if rows and REPEATED not in trail.marks(indexed):
             features = tuple(axis for axis in found.axes() if axis not in rows)
-            uses.append(evidence.lookups.setdefault(trail.leaf, Use(trail.leaf, rows, features)))
+            uses.append(evidence[trail.leaf].lookup or Use(trail.leaf, rows, features))
+            evidence.note([trail.leaf], lookup=uses[-1])
     factors = [trail for trail in table.weights if trail.inner]
     if len(factors) == 2:
         second, first = sorted(factors, key=lambda trail: trail.axes(indexed))
-        evidence.adapters[second.leaf] = first.leaf
+        evidence.note([second.leaf], first_factor=first.leaf)
     return Value(tuple(picked), (), table.last_layers, tuple(uses[:1]), is_activation=True)
 
 

@@ -25,9 +25,9 @@ _LINEAR = {
 _NO_COPIES = {*_JOINS, "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all"}
 
 
-def is_plain(eqn: JaxprEqn) -> bool:
+@functools.cache
+def is_plain(name: str) -> bool:
     """Whether an operation is one of JAX's own on arrays, as a kernel or a solver is not."""
-    name = eqn.primitive.name
     return name in _ALSO_ALIGNED or hasattr(jax.lax, f"{name.replace('-', '_')}_p")
 
 
@@ -35,7 +35,7 @@ def rearrange(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> l
     """The results of any operation that `is_plain`, other than a product or a look-up."""
     name, params, (value, *_) = eqn.primitive.name, eqn.params, operands
     before, after = shape_of(eqn.invars[0]), shape_of(eqn.outvars[0])
-    if name == "optimization_barrier" or (name == "device_put" and len(operands) > 1):
+    if len(operands) == len(eqn.outvars) > 1:  # Each result is from one operand, as in a barrier.
         return list(operands)
     if name == "transpose":
         value = value.rearranged(lambda trail: trail.moved(params["permutation"]))
@@ -65,16 +65,19 @@ def note_separated(evidence: Evidence, value: Value, dropped: Iterable[int]) -> 
     for trail in value.features:
         kept = trail.axes(set(range(len(trail.dimensions))) - set(dropped))
         # The last of the output axes holds the features, and a norm sums over it alone.
-        evidence.stacked[trail.leaf] |= {a for a in trail.axes(dropped) if kept and a < kept[-1]}
-        evidence.stacked[trail.leaf] -= set(kept) & set(trail.axes(dropped))
+        gone = [axis for axis in trail.axes(dropped) if axis not in kept]
+        evidence.note_stacked(trail.leaf, (axis for axis in gone if kept and axis < kept[-1]))
 
 
 def _aligned(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Value:
     """The result of an operation that leaves each of its operands' dimensions in its place."""
     name, after = eqn.primitive.name, shape_of(eqn.outvars[0])
     shapes = [shape_of(variable) for variable in eqn.invars]
-    if name == "add":
-        _note_adapter(evidence, operands, shapes)
+    if name == "add" and shapes[0] == shapes[1]:
+        evidence.note_sum(*operands)
+        evidence.note_sum(*operands[::-1])
+    if name == "select_n" and operands[0].is_activation:  # It only chooses among the others.
+        operands, shapes = operands[1:], shapes[1:]
     parts = list(operands)
     for index, (value, shape) in enumerate(zip(operands, shapes, strict=True)):
         if value.weights:
@@ -132,12 +135,3 @@ def _fitted(eqn: JaxprEqn, value: Value, before: Shape, after: Shape) -> Value:
     return value.rearranged(
         functools.partial(Trail.broadcast, sources=sources, before=before, after=after)
     )
-
-
-def _note_adapter(evidence: Evidence, terms: Sequence[Value], shapes: Sequence[Shape]) -> None:
-    """An adapter is two layers in a row with a narrow middle, added to another's output."""
-    for value, other in (terms, terms[::-1]):
-        if len(value.linear_in) == 2 and shapes[0] == shapes[1] and not other.weights:
-            (leaf, inputs, outputs), second = value.linear_in
-            if evidence.size(leaf, outputs) < evidence.size(leaf, inputs):
-                evidence.adapters[second.leaf] = leaf

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -85,6 +85,13 @@ class Use(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    @property
+    def is_two_sided(self) -> bool:
+        return bool(self.inputs and self.outputs)
+
+    def renumbered(self, numbers: Mapping[int, int]) -> "Use":
+        return Use(numbers[self.leaf], self.inputs, self.outputs)
+
 
 class Value(NamedTuple):
     """One array of a jaxpr.
@@ -112,6 +119,23 @@ class Value(NamedTuple):
             return self
         return self._replace(
             weights=tuple(map(move, self.weights)), features=tuple(map(move, self.features))
+        )
+
+    def leaves(self) -> list[int]:
+        """All the parameters that it mentions."""
+        parts: tuple = (*self.weights, *self.features, *self.linear_in, *sorted(self.last_layers))
+        return [part.leaf for part in parts]
+
+    def renumbered(self, numbers: Mapping[int, int]) -> "Value":
+        """The same, for the parameters that `numbers` puts in the place of its own."""
+        if not self.leaves():
+            return self
+        return Value(
+            tuple(Trail(numbers[trail.leaf], *trail[1:]) for trail in self.weights),
+            tuple(Trail(numbers[trail.leaf], *trail[1:]) for trail in self.features),
+            frozenset(use.renumbered(numbers) for use in self.last_layers),
+            tuple(use.renumbered(numbers) for use in self.linear_in),
+            *self[4:],
         )
 
     def without_trails(self) -> "Value":
