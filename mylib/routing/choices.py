@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from mylib._core import paths
+from mylib._core import dtypes, paths
 from mylib._core.types import MaskOrFn, Params
 from mylib._engine import labels
 from mylib.routing.axes import MatrixAxes
@@ -36,7 +36,7 @@ class Patterns:
         wild = [pattern for pattern in order if set(pattern) & set("*?[")]
         found = {}
         for name in names:
-            outer = list(itertools.accumulate(name.split("/"), "{}/{}".format))
+            outer = _outer_paths(name)
             options = [path for path in outer if path in order]
             options += [x for x in wild if any(fnmatch.fnmatchcase(path, x) for path in outer)]
             if options:
@@ -44,9 +44,31 @@ class Patterns:
         return found
 
 
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """A tree of `Role`s, by path. It may be for more of the model than is being trained."""
+
+    entries: tuple[tuple[str, Role], ...]
+
+    def of(self, leaves: Mapping[str, Any]) -> list[Role | None]:
+        known, found = dict(self.entries), []
+        for name, leaf in leaves.items():
+            found.append(next((known[x] for x in ("", *_outer_paths(name)) if x in known), None))
+            if found[-1] is None and dtypes.is_inexact(leaf):
+                raise ValueError(
+                    f"routing has no role for the parameter {name!r}. Its first is for "
+                    f"{self.entries[0][0]!r}. Give find_roles the tree that the optimizer gets."
+                )
+        return found
+
+
+def _outer_paths(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("/"), "{}/{}".format))
+
+
 def constant(routing: Routing | None) -> Routing | None:
     """`routing` as a wrapper's setting, which is hashable unless it is a function."""
-    if routing is None or isinstance(routing, Patterns):
+    if routing is None or isinstance(routing, Patterns | Roles):
         return routing
     if isinstance(routing, Mapping) and all(
         isinstance(key, str) and isinstance(value, bool | str | MatrixAxes | Role)
@@ -59,6 +81,10 @@ def constant(routing: Routing | None) -> Routing | None:
                     f"{list(_WORDS)}."
                 )
         return Patterns(tuple(routing.items()))
+    found = jax.tree.leaves_with_path(routing)
+    roles = tuple((paths.name_of(path), x) for path, x in found if isinstance(x, Role))
+    if roles and len(roles) == len(found):
+        return Roles(roles)
     return labels.constant("routing", routing)
 
 
@@ -76,6 +102,8 @@ def choices_of(routing: Hashable, params: Params) -> dict[str, Role]:
     if isinstance(routing, Patterns):
         patterns, entries = routing.decide(names), dict(routing.entries)
         chosen = [entries[patterns[name]] if name in patterns else "auto" for name in names]
+    elif isinstance(routing, Roles):
+        chosen = routing.of({name: leaf for name, (_, leaf) in zip(names, found, strict=True)})
     elif routing is not None:
         chosen = labels.of_leaves("routing", routing, params, (*_WORDS, MatrixAxes, Role))
     return {name: _as_role(choice) for name, choice in zip(names, chosen, strict=True)}

@@ -4,11 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from mylib._core import dtypes, paths
 from mylib._core.types import Params
 from mylib._engine import census, labels
 from mylib._engine.views import View
@@ -16,7 +13,7 @@ from mylib.routing import choices, default
 from mylib.routing.axes import view_of
 from mylib.routing.choices import Routing
 from mylib.routing.format_1 import ImpliedAxes
-from mylib.routing.leaves import Leaf, leaves_of
+from mylib.routing.leaves import Leaf, leaves_of, signature
 from mylib.routing.roles import Role
 
 _MOST_LISTED = 12
@@ -68,7 +65,7 @@ def decide(params: Params, routing: Routing | None) -> dict[str, Decision]:
                 leaf, role, is_embedding, is_embedding and reading.has_own_head
             )
             continue
-        if role.axes is None and role.name in ("matrix", "table") and len(leaf.shape) < 2:
+        if role.axes is None and role.name in ("matrix", "table", "tied") and len(leaf.shape) < 2:
             role = Role("other", None, "shape")
         elif role.axes is None and role.name == "matrix":
             if layout := reading.layouts.get(leaf.name):
@@ -125,12 +122,3 @@ def _input_axes(structure: PyTreeDef, types: tuple) -> dict[str, tuple[int, ...]
     reading = default.read(structure.unflatten(types))
     layers = (name for name, role in reading.roles.items() if role.name in ("matrix", "head"))
     return {name: reading.layouts[name].axes.inputs for name in layers if name in reading.layouts}
-
-
-def signature(params: Params) -> tuple[PyTreeDef, tuple]:
-    """All that routing reads of a tree, in a form that a cache can take."""
-    leaves, structure = paths.flatten(params)
-    return structure, tuple(
-        jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x)) if dtypes.is_inexact(x) else None
-        for x in leaves
-    )

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, PyTreeDef
 
 from mylib._core import dtypes, paths
 from mylib._core.types import Params
@@ -91,7 +91,7 @@ class Leaf:
         return MatrixAxes(sorted(inputs), sorted(outputs)) if inputs and outputs else None
 
 
-def _names_of(axes: Any) -> list[str]:
+def _names_of(axes: Any) -> list[Any]:
     several = axes if isinstance(axes, Sequence | dict) and not isinstance(axes, str) else [axes]
     return [getattr(axis, "name", axis) for axis in several]
 
@@ -114,12 +114,12 @@ def leaves_of(params: Params) -> list[Leaf]:
     return [
         Leaf(
             paths.name_of(path),
-            jnp.shape(leaf),
-            dtypes.wide(jnp.result_type(leaf)),
+            np.shape(leaf),
+            dtypes.wide(jnp.result_type(getattr(leaf, "dtype", leaf))),
             *(nodes[path[:-up]] for up in (1, 2) if up <= len(path)),
         )
         for path, leaf in jax.tree.leaves_with_path(params, remember, is_leaf_takes_path=True)
-        if dtypes.is_inexact(leaf) and 0 not in jnp.shape(leaf)
+        if dtypes.is_inexact(leaf) and 0 not in np.shape(leaf)
     ]
 
 
@@ -136,3 +136,27 @@ def gaps_in(params: Params) -> list[Leaf]:
         for name, node in gaps
         if node is not None or name.endswith(("weight", "kernel"))
     ]
+
+
+def signature(tree: Params) -> tuple[PyTreeDef, tuple]:
+    """All that routing reads of a tree, in a form that a cache can take."""
+    leaves, structure = paths.flatten(tree)
+    return structure, tuple(
+        _abstract(getattr(x, "shape", ()), getattr(x, "dtype", type(x)))
+        if dtypes.is_inexact(x)
+        else None
+        for x in leaves
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Abstract:
+    """An array's shape and dtype. There is one for each pair, so it hashes quickly, by identity."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@functools.lru_cache(maxsize=4096)
+def _abstract(shape: tuple[int, ...], dtype: Any) -> _Abstract:
+    return _Abstract(shape, np.dtype(dtype))

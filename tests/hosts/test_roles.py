@@ -90,8 +90,13 @@ def test_nnx():
         **{f"h/{name}": "head" for name in ("kernel", "lora/lora_a", "lora/lora_b")},
     }
     # The roles of a whole module serve an optimizer of some of its variables.
-    tx = mylib.tuned_muon(0.1, routing=mylib.find_roles(loss, params, rest, TOKENS))
+    tx = mylib.tuned_muon(0.1, routing=mylib.find_roles(Model.__call__, model, TOKENS))
     assert summary(tx, params) == summary(tx, nnx.as_pure(params))
+    assert summary(tx, nnx.state(model, nnx.LoRAParam))["m/lora/lora_b"] == (
+        "matrix",
+        "2 x 8",
+        False,
+    )
 
 
 def test_haiku():

@@ -4,6 +4,7 @@ import copy
 import pickle
 import re
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -62,6 +63,7 @@ def test_naming_the_head_unties_the_table():
     [
         ({"qkv": "other"}, "pattern 'qkv', which decides no parameter"),
         ({"*": "other", "*/qkv": "matrix"}, "pattern '*/qkv', which decides no parameter"),
+        ({"embed": {"embedding": mylib.Role("table")}}, "no role for the parameter 'head/kernel'"),
         ({"*/qkv": "weight"}, "routing has 'weight' at '*/qkv'"),
         ({"embed": "table", "layers": ["auto"] * 2}, "no entry for the parameter 'head/kernel'"),
     ],
@@ -129,5 +131,7 @@ def test_update_keeps_the_parts_and_the_axes_of_a_state_from_another_default():
 @pytest.mark.parametrize("name", ["tuned_muon", "normuon", "soap", "kl_soap", "shampoo", "kron"])
 def test_a_copy_of_an_optimizer_is_the_same_optimizer(name):
     tx = getattr(mylib, name)(0.1, routing={"*/up": "other"})
-    assert summary(copy.deepcopy(tx)) == summary(tx)
-    assert jax.tree.structure(copy.deepcopy(tx).update) == jax.tree.structure(tx.update)
+    expected = summary(tx)
+    for other in (copy.deepcopy(tx), pickle.loads(cloudpickle.dumps(tx))):
+        assert summary(other) == expected
+        assert jax.tree.structure(other.update) == jax.tree.structure(tx.update)
