@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 import jax
 import jax.numpy as jnp
 
-from mylib._core import dtypes, paths
-from mylib._core.types import OptState, Updates
+from mylib._core import paths
+from mylib._core.types import OptState, Params, Updates
 from mylib._engine import ownership, turns
 from mylib.low_precision._derivatives import instead_of
 
@@ -24,9 +24,12 @@ _MATRIX_PARTS = ("inner_states/matrix/", "inner_states/muon/")
 
 def after_matrices(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
     """Writes each matrix's codes once its rule has run."""
+    codes = _codes_by_owner(updates, state, of_matrices=True)
+    if not codes:
+        return updates, state
     index, leaves, structure = paths.flatten_by_name(updates)
     parts, state_structure = paths.flatten(state)
-    for name, places in _codes_by_owner(updates, state, of_matrices=True).items():
+    for name, places in codes.items():
         ready = turns.finished(leaves[index[name]])
         # The update waits too, as that has read the weight that it will overwrite.
         leaves[index[name]] = turns.after(ready, leaves[index[name]])
@@ -35,21 +38,31 @@ def after_matrices(updates: Updates, state: OptState) -> tuple[Updates, OptState
     return structure.unflatten(leaves), state_structure.unflatten(parts)
 
 
-def in_turns(updates: Updates, state: OptState) -> tuple[Updates, OptState]:
-    """For one group of half-precision updates after another, stores them and writes their codes."""
+def in_turns(updates: Updates, state: OptState, params: Params) -> tuple[Updates, OptState]:
+    """For one group of weights after another, stores their updates and then writes their codes.
+
+    An update that is wider than its weight is left to whatever will round it.
+    """
+    codes = _codes_by_owner(updates, state, of_matrices=False)
+    if not codes:
+        return updates, state
     index, leaves, structure = paths.flatten_by_name(updates)
     parts, state_structure = paths.flatten(state)
-    codes = _codes_by_owner(updates, state, of_matrices=False)
-    halves = {name: leaves[index[name]] for name in codes if dtypes.is_half(leaves[index[name]])}
-    # A gradient is kept until its turn, so this guesses the order in which they are computed.
-    order = sorted(reversed(halves), key=lambda name: "head" not in name)
-    groups = list(_groups({name: halves[name].size for name in order}))
-    if len(groups) < 2:
-        return updates, state
+    final = {
+        name: leaves[index[name]]
+        for path, weight in jax.tree.leaves_with_path(params)
+        if (name := paths.name_of(path)) in codes and leaves[index[name]].dtype == weight.dtype
+    }
+    groups = list(grouped({name: x.size for name, x in final.items()}))
+    stored_bytes = [sum(final[n].size * final[n].dtype.itemsize for n in names) for names in groups]
+    if max(stored_bytes, default=0) >= sum(final[name].size * len(codes[name]) for name in final):
+        return updates, state  # The copies are smaller.
     # A step count gives a first flag that the compiler cannot foresee.
-    ready = turns.finished(next(x for x in parts if getattr(x, "dtype", None) == jnp.int32))
+    ready = next(x for x in parts if getattr(x, "dtype", None) == jnp.int32)
     for names in groups:
-        ready, stored = _stored(ready, [halves[name] for name in names])
+        ready, stored = _stored(
+            turns.finished(ready.astype(jnp.int32)), [final[name] for name in names]
+        )
         for name, update in zip(names, stored, strict=True):
             leaves[index[name]] = update
             for i in codes[name]:
@@ -76,15 +89,17 @@ def _codes_by_owner(updates: Updates, state: OptState, of_matrices: bool) -> dic
     return places
 
 
-def _groups(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+def grouped(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """The parameters in groups of about equal size, in the order of their turns."""
     most, entries = max(sum(sizes.values()) // _GROUPS, _SMALLEST_GROUP), 0
     names: list[str] = []
-    for name, size in sizes.items():
-        if names and entries + size > most:
+    # A gradient is kept until its turn, so this guesses the order in which they are computed.
+    for name in sorted(reversed(list(sizes)), key=lambda name: "head" not in name):
+        if names and entries + sizes[name] > most:
             yield names
             names, entries = [], 0
         names.append(name)
-        entries += size
+        entries += sizes[name]
     if names:
         yield names
 
@@ -92,10 +107,10 @@ def _groups(sizes: Mapping[str, int]) -> Iterator[list[str]]:
 def _stored(ready: jax.Array, updates: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
     """Computes the updates once `ready` is known, and gives a flag that is known after that."""
     # As integers, since the CPU compiler would widen half precision.
-    bits = [turns.after(ready, jax.lax.bitcast_convert_type(x, jnp.uint16)) for x in updates]
+    bits = [turns.after(ready, x.view(f"uint{8 * x.dtype.itemsize}")) for x in updates]
     # This loop never runs, but what it would change has to be in memory.
     ready, bits = jax.lax.while_loop(
         lambda carry: ~carry[0], lambda carry: jax.tree.map(jnp.invert, carry), (ready, bits)
     )
     pairs = zip(updates, bits, strict=True)
-    return ready, [instead_of(x, jax.lax.bitcast_convert_type(y, x.dtype)) for x, y in pairs]
+    return ready, [instead_of(x, y.view(x.dtype)) for x, y in pairs]

@@ -111,7 +111,8 @@ def _quantized(
     updates: Updates, state: QuantizedState, params: Params, extra: Extra, *, inner: Step
 ) -> tuple[Updates, QuantizedState]:
     updates, new = inner(updates, _decode(state), params, **extra)
-    return in_turns(*after_matrices(updates, _encode_like(state, new, state.count)))
+    updates, state = after_matrices(updates, _encode_like(state, new, state.count))
+    return in_turns(updates, state, params)
 
 
 def quantize_state(state: OptState, like: OptState) -> OptState:

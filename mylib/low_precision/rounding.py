@@ -20,11 +20,11 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import Extra, census, random_key, wrapper
+from mylib._engine import Extra, census, random_key, turns, wrapper
 from mylib._engine.execution import Step
 from mylib.low_precision._derivatives import instead_of
 from mylib.low_precision._noise import bits_like
-from mylib.low_precision._overwriting import in_turns
+from mylib.low_precision._overwriting import grouped, in_turns
 from mylib.transforms import chain
 
 _HALVES = (jnp.bfloat16, jnp.float16)
@@ -101,8 +101,7 @@ def _followed_by(
     rounding = wrapper(step, state, kind="rounds", compiled=True)
 
     def init(params: Params) -> OptState:
-        halves = jax.tree.map(lambda p: p if _is_half(p) else None, params)
-        census.report(step.__name__.replace("_", " ").strip(), halves)
+        census.report(step.__name__.replace("_", " ").strip(), _only_halves(params))
         return rounding.init(params)
 
     both = chain(tx, rounding._replace(init=init))
@@ -112,11 +111,15 @@ def _followed_by(
 def _rounded(
     updates: Updates, state: OptState, params: Params, extra: Extra, *, inner: Step
 ) -> tuple[Updates, OptState]:
-    return in_turns(*inner(updates, state, params, **extra))
+    return in_turns(*inner(updates, state, params, **extra), _only_halves(params))
+
+
+def _only_halves(params: Params) -> Params:
+    return jax.tree.map(lambda p: p if _is_half(p) else None, params)
 
 
 def _no_remainders(params: Params) -> Updates:
-    return jax.tree.map(lambda p: jnp.zeros_like(p, jnp.int16) if _is_half(p) else None, params)
+    return jax.tree.map(lambda p: jnp.zeros_like(p, jnp.int16), _only_halves(params))
 
 
 def _is_half(leaf: Any) -> bool:
@@ -190,7 +193,8 @@ def _stochastically_rounded(
 @jax.jit
 def _to_nearest(
     update: jax.Array, weight: jax.Array, remainder: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The distance, the next remainder, and the exact sum that both come from."""
     update, old = dtypes.cast(update, jnp.float32), dtypes.widen(weight)
     dtype, step = weight.dtype, _step_of(weight.dtype)
     if dtype == jnp.bfloat16:
@@ -200,7 +204,7 @@ def _to_nearest(
     moved = computed_once(_value(_position(old, dtype) + remainder, dtype) + update)
     exact = _position(moved, dtype)
     nearest = (exact + step // 2) & -step
-    return _distance(update, weight, nearest), (exact - nearest).astype(jnp.int16)
+    return _distance(update, weight, nearest), (exact - nearest).astype(jnp.int16), moved
 
 
 def _compensated(
@@ -214,5 +218,13 @@ def _compensated(
                 f"compensated: the parameter at {paths.place(structure, i)} is {weight.dtype}, but "
                 "it was not when init saw it. Cast the parameters before calling init."
             )
-        leaves[i], remainders[i] = _to_nearest(leaves[i], weight, remainders[i])
+    index = {name: i for name, i in paths.flatten_by_name(updates)[0].items() if i in weights}
+    moved: Any = None
+    for names in grouped({name: weights[i].size for name, i in index.items()}):
+        # The groups take turns, so that their stored sums share memory.
+        is_late = moved is not None and moved.size and jax.default_backend() == "cpu"
+        ready = turns.finished(moved) if is_late else None
+        for i in (index[name] for name in names):
+            update = turns.after(ready, leaves[i])
+            leaves[i], remainders[i], moved = _to_nearest(update, weights[i], remainders[i])
     return structure.unflatten(leaves), CompensationState(structure.unflatten(remainders))

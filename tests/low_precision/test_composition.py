@@ -106,7 +106,7 @@ RECIPES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_taking_turns_changes_no_value(name, monkeypatch):
     params, grads = (
-        {key: {"kernel": normal(SHAPE, jnp.bfloat16, [seed, i])} for i, key in enumerate("ab")}
+        {key: {"kernel": normal(SHAPE, jnp.bfloat16, [seed, i])} for i, key in enumerate("abc")}
         for seed in (0, 1)
     )
     tx = RECIPES[name]()
