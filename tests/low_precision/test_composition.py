@@ -98,7 +98,8 @@ def test_the_codes_are_mapped_as_parameters():
 
 RECIPES = {
     "adamw": lambda: mylib.stochastically_rounded(mylib.quantized(mylib.adamw(1e-3)), 0),
-    "inside out": lambda: mylib.quantized(mylib.compensated(mylib.adamw(1e-3))),
+    # With powers of two, the remainders do not depend on which products XLA fuses with sums.
+    "inside out": lambda: mylib.quantized(mylib.compensated(mylib.sgd(0.5, 0.5))),
     "muon": lambda: mylib.stochastically_rounded(mylib.quantized(mylib.muon(1e-3)), 0),
 }
 
