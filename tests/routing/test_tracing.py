@@ -116,6 +116,18 @@ def kernel(x, w):
     return pallas.pallas_call(multiply, out_shape=shaped((5, 4)), interpret=True)(x, w)
 
 
+@jax.custom_jvp
+def spike(x):
+    return (x > 0).astype(x.dtype)
+
+
+spike.defjvp(lambda p, t: (spike(p[0]), t[0]))
+
+
+def in_integers(x, w):
+    return lax.dot(x.astype("int8"), w.astype("int8"), preferred_element_type="int32") * 0.5
+
+
 def choice(x):
     return x[:, :3].argmax(1)
 
@@ -130,6 +142,8 @@ LAYERS = {
     "stacked": (lambda x, u, v: (x @ (2 * jnp.stack([u, v]))).sum(0), [(4, 3)] * 2, "0>1 0>1"),
     "masked": (lambda x, w: x @ jnp.where(np.eye(4) > 0, 0, w), [(4, 4)], "0>1"),
     "binary": (lambda x, w: x @ jnp.where(w > 0, 1.0, -1.0), [(4, 4)], "0>1"),
+    "in integers": (in_integers, [(4, 6)], "0>1"),
+    "before a spike": (lambda x, w: spike(x @ w), [(4, 6)], "0>1"),
     "rounded": (lambda x, w: x @ (w + lax.stop_gradient(w.round() - w)), [(4, 4)], "0>1"),
     "weight norm": (
         lambda x, v, g: x @ (g * v / jnp.linalg.norm(v, axis=0, keepdims=True)),
@@ -163,6 +177,11 @@ LAYERS = {
     "vmap": (lambda x, w: jax.vmap(lambda row: w @ row)(x), [(6, 4)], "1>0"),
     "ensemble": (ensemble, [(3, 4, 6), (3, 6, 2)], "1>2 1>2"),
     "attention": (attention, [(2, 4, 3), (2, 2, 4, 3), (2, 3, 4)], "1>02 2>13 01>2"),
+    "attention with heads last": (
+        lambda x, *weights: attention(x, *(jnp.moveaxis(w, -1, -3) for w in weights)),
+        [(4, 3, 2), (2, 4, 3, 2), (3, 4, 2)],
+        "0>12 1>23 02>1",
+    ),
     "learned queries": (learned_queries, [(5, 4), (4, 6), (4, 6)], "other 0>1 0>1"),
     "positions": (lambda x, p, w: (x + p) @ w, [(5, 4), (4, 6)], "other 0>1"),
     "a gain for each entry": (lambda x, g, w: (x * g) @ w, [(5, 4), (4, 6)], "other 0>1"),
@@ -254,6 +273,26 @@ def test_tables_and_tied_tables(name, is_closed_over):
     args = () if is_closed_over else (TOKENS,)
     assert found(loss, [(9, 4), (4, 4), (9, 4)], *args) == "table 0>1 head"
     assert found(loss, [(9, 4), (4, 4)], *args) == "tied 0>1"
+
+
+def test_a_factorised_table_may_be_multiplied_out_first():
+    def loss(params, tokens):
+        return jnp.sum(jnp.tanh((params[0] @ params[1])[tokens]) @ params[2])
+
+    assert found(loss, [(9, 4), (4, 6), (6, 2)], TOKENS) == "table 0>1 head"
+
+
+def test_a_head_whose_choice_is_fed_back_is_still_one():
+    def loss(params, tokens):
+        table, w, head = params
+
+        def step(tokens, _):
+            logits = jnp.tanh(jax.nn.one_hot(tokens, 9) @ table @ w) @ head
+            return logits.argmax(-1), logits
+
+        return lax.scan(step, tokens, length=3)[1].sum()
+
+    assert found(loss, [(9, 4), (4, 4), (4, 9)], TOKENS) == "table 0>1 head"
 
 
 def test_a_layer_straight_after_a_table_is_no_adapter():

@@ -63,7 +63,7 @@ def product(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value], backwa
     rank = len(shape_of(eqn.outvars[0]))
     places = [([None] * rank + sources)[len(sources) :] for sources in places]
     for side in (left, right):
-        note_separated(evidence, side.value, side.summed)
+        _note_features(evidence, side)
 
     candidates = [side for side in (left, right) if side.uses]
     if not candidates or _leaves(left.value.weights) & _leaves(right.value.weights):
@@ -110,6 +110,16 @@ def _sides(eqn: JaxprEqn, operands: Sequence[Value]) -> tuple[Operand, Operand]:
     )
     groups = ragged.rhs_group_dimensions if ragged else ()
     return left, dataclasses.replace(right, batch=(*groups, *right.batch))
+
+
+def _note_features(evidence: Evidence, side: Operand) -> None:
+    """Queries are summed along their features head by head, and experts are summed whole."""
+    heads = [trail for trail in side.value.features if trail.axes(side.batch)]
+    for trail in heads:
+        stacked = evidence[trail.leaf].stacked.difference(trail.axes(side.summed))
+        evidence.note([trail.leaf], stacked=stacked)
+    if not heads:
+        note_separated(evidence, side.value, side.summed)
 
 
 def _is_frozen_layer(weight: Operand, features: Operand) -> bool:
@@ -208,11 +218,11 @@ def look_up(
         if len(found.axes()) > 1:
             picked.append(found)
         if rows and REPEATED not in trail.marks(indexed):
-            features = tuple(axis for axis in found.axes() if axis not in rows)
+            features = tuple(axis for axis in found.axes() if axis not in rows) or trail.inner
             uses.append(evidence[trail.leaf].lookup or Use(trail.leaf, rows, features))
             evidence.note([trail.leaf], lookup=uses[-1])
     factors = [trail for trail in table.weights if trail.inner]
-    if len(factors) == 2:
+    if len(factors) == 2 and (table.is_data or len(table.weights) > 2):  # Added to a table.
         second, first = sorted(factors, key=lambda trail: trail.axes(indexed))
         evidence.note([second.leaf], first_factor=first.leaf)
     return Value(tuple(picked), (), table.last_layers, tuple(uses[:1]), is_activation=True)

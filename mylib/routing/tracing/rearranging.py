@@ -22,6 +22,7 @@ _LINEAR = {
     *("convert_element_type", "sharding_constraint", "all_gather", "select_n", "neg", "rev"),
     *("slice", "dynamic_slice", "split", *_SCALINGS, *_JOINS, *_ALSO_ALIGNED),
 }
+_NO_GRADIENT = {"stop_gradient", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
 _NO_COPIES = {*_JOINS, "all_gather", "all_gather_invariant", "all_gather_reduced", "all_to_all"}
 
 
@@ -95,8 +96,8 @@ def _aligned(evidence: Evidence, eqn: JaxprEqn, operands: Sequence[Value]) -> Va
     result = joined(parts)
     if name == "eq":
         is_indices = jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer)  # type: ignore[attr-defined]
-        return result._replace(is_one_hot=is_indices and any(shapes))
-    if name == "stop_gradient":
+        result = result._replace(is_one_hot=is_indices and any(shapes))
+    if name in _NO_GRADIENT:
         return result._replace(last_layers=frozenset(), linear_in=())
     if name in _SCALINGS and not result.is_activation:
         return result._replace(is_one_hot=any(value.is_one_hot for value in operands))

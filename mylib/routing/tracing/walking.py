@@ -1,10 +1,8 @@
 """Walks a jaxpr, into every call, branch and loop, and gathers evidence about the parameters."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from mylib.routing.tracing import layers
@@ -35,12 +33,7 @@ class Walker:
         for eqn in jaxpr.eqns:
             if eqn.outvars:
                 results = self._results(eqn, [read(x) for x in eqn.invars], backward)
-                for variable, value in zip(eqn.outvars, results, strict=True):
-                    if value.last_layers and not _has_gradient(
-                        getattr(variable.aval, "dtype", bool)
-                    ):
-                        value = value._replace(last_layers=frozenset())
-                    known[variable] = value
+                known.update(zip(eqn.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
 
     def _results(self, eqn: JaxprEqn, operands: list[Value], backward: bool) -> list[Value]:
@@ -79,7 +72,12 @@ class Walker:
             return self._loop(bodies[0], arguments, carried, backward)
         if name == "scan":
             return self._scan(eqn, bodies[0], operands, backward)
-        return self._call(bodies[0], operands, backward)
+        results = self._call(bodies[0], operands, backward)
+        if not name.startswith("custom_"):
+            return results
+        # A derivative of one's own may pass where the function's would not, as at a spike.
+        before = joined(operands).last_layers
+        return [x._replace(last_layers=x.last_layers or before) for x in results]
 
     def _scan(
         self, eqn: JaxprEqn, body: Jaxpr, operands: list[Value], backward: bool
@@ -135,11 +133,6 @@ class Walker:
                 0 if is_long else sum(map(self._length, inner))
             )
         return self._lengths[jaxpr]
-
-
-@functools.cache
-def _has_gradient(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _is_backward(eqn: JaxprEqn) -> bool:
