@@ -3,7 +3,6 @@
 import concurrent.futures
 import dataclasses
 import functools
-import math
 import multiprocessing
 import resource
 import sys
@@ -153,21 +152,20 @@ def peak_memory() -> Results:
         yield table([f"{name}: bytes a parameter", *heading], rows)
 
 
-def deepest(model: Model, recipe: Recipe, limit: float) -> tuple[Model, Program]:
+def deepest(model: Model, recipe: Recipe, limit: float) -> Model:
     """The model with about as many layers as `limit` bytes allow."""
-    for _ in range(2):
-        share = limit / compiled(model, recipe).peak
-        model = dataclasses.replace(model, layers=math.floor(model.layers * share))
-    while (program := compiled(model, recipe)).peak > limit:
-        layers = math.floor(model.layers * limit / program.peak)
-        model = dataclasses.replace(model, layers=layers)
-    return model, program
+    for _ in range(8):
+        peak = compiled(model, recipe).peak
+        if 0.98 * limit < peak <= limit:
+            return model
+        model = dataclasses.replace(model, layers=round(model.layers * 0.995 * limit / peak))
+    raise RuntimeError(f"No depth was found whose peak is just below {limit:g} bytes.")
 
 
-def train(label: str, model: Model, limit: float, steps: int) -> list[Any]:
-    """Trains the deepest model that fits, on one batch. The process must do nothing else."""
+def train(label: str, model: Model, steps: int) -> list[Any]:
+    """Trains on one batch, and reports the most memory that this process has had."""
     recipe = RECIPES[label]
-    model, program = deepest(model, recipe, limit)
+    program = compiled(model, recipe)
     params = jax.jit(functools.partial(model.init, recipe.dtype))()
     state = jax.jit(recipe.tx.init)(params)
     tokens = np.random.default_rng(0).integers(model.words, size=np.add(model.batch, (0, 1)))
@@ -194,8 +192,9 @@ def largest_model() -> Results:
     """Really trains, each recipe in a process of its own. It needs 16 GB free."""
     rows, context = [], multiprocessing.get_context("spawn")
     for label in (name for name, recipe in RECIPES.items() if name == PEER or recipe.target):
+        model = deepest(NARROW, RECIPES[label], PLANNED_BYTES)
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            rows.append(pool.submit(train, label, NARROW, PLANNED_BYTES, 3).result())
+            rows.append(pool.submit(train, label, model, 3).result())
         progress(*rows[-1])
     sizes = "Billion parameters", "Planned GB", "Resident GB"
     yield table(["In 16 GB", "Layers", *sizes, "Losses", "Step"], rows)
