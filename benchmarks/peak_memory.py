@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import math
 import multiprocessing
 import resource
 import sys
@@ -31,16 +32,21 @@ class Model:
     is_tied: bool = False
     # Whether attention keeps the whole batch's scores. An accelerator's fused kernel keeps none.
     stores_scores: bool = False
+    # A CPU rewrites all that a scan has stacked in half precision at each of its steps, so a very
+    # deep model scans over blocks of this many layers.
+    block: int = 1
 
     def init(self, dtype: Any) -> dict[str, Any]:
         d, keys = self.width, iter(jax.random.split(jax.random.key(0), 8))
+        bits = f"uint{jnp.finfo(dtype).bits}"  # A CPU stacks integers in place.
 
         def normal(shape: tuple[int, int], key: jax.Array) -> jax.Array:
             return (0.02 * jax.random.normal(key, shape)).astype(dtype)
 
         def kernels(*shape: int) -> dict[str, jax.Array]:
             each = jax.random.split(next(keys), self.layers)
-            return {"kernel": jax.lax.map(functools.partial(normal, shape), each)}
+            as_bits = jax.lax.map(lambda key: normal(shape, key).view(bits), each)
+            return {"kernel": as_bits.view(dtype)}
 
         layers = {name: kernels(d, d) for name in ("query", "key", "value", "out")}
         layers |= {"up": kernels(d, 4 * d), "down": kernels(4 * d, d)}
@@ -51,7 +57,11 @@ class Model:
 
     def loss(self, library: Any, params: dict[str, Any], tokens: jax.Array) -> jax.Array:
         layer = jax.checkpoint(functools.partial(_layer, self.stores_scores))
-        x, _ = jax.lax.scan(layer, params["embedding"][tokens[:, :-1]], params["layers"])
+        x, layers = params["embedding"][tokens[:, :-1]], params["layers"]
+        if self.block > 1:
+            layer = functools.partial(jax.lax.scan, layer)
+            layers = jax.tree.map(lambda w: w.reshape(-1, self.block, *w.shape[1:]), layers)
+        x, _ = jax.lax.scan(layer, x, layers)
         kernel = params["embedding"].T if self.is_tied else params["head"]["kernel"]
         return output_layer(library, _normalized(x), kernel, tokens[:, 1:])
 
@@ -156,9 +166,10 @@ def deepest(model: Model, recipe: Recipe, limit: float) -> Model:
     """The model with about as many layers as `limit` bytes allow."""
     for _ in range(8):
         peak = compiled(model, recipe).peak
-        if 0.98 * limit < peak <= limit:
+        if 0.97 * limit < peak <= limit:
             return model
-        model = dataclasses.replace(model, layers=round(model.layers * 0.995 * limit / peak))
+        blocks = math.floor(model.layers / model.block * 0.998 * limit / peak)
+        model = dataclasses.replace(model, layers=blocks * model.block)
     raise RuntimeError(f"No depth was found whose peak is just below {limit:g} bytes.")
 
 
@@ -192,7 +203,8 @@ def largest_model() -> Results:
     """Really trains, each recipe in a process of its own. It needs 16 GB free."""
     rows, context = [], multiprocessing.get_context("spawn")
     for label in (name for name, recipe in RECIPES.items() if name == PEER or recipe.target):
-        model = deepest(NARROW, RECIPES[label], PLANNED_BYTES)
+        block = 40 if RECIPES[label].dtype == jnp.bfloat16 else 1
+        model = deepest(dataclasses.replace(NARROW, block=block), RECIPES[label], PLANNED_BYTES)
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
             rows.append(pool.submit(train, label, model, 3).result())
         progress(*rows[-1])
