@@ -68,7 +68,9 @@ def run(
 
     new: dict[str, Fields] = {}
     factors, last = dict(factors), None
-    for key, views in members.items():
+    # The smallest go first, while the rest of the step may have temporaries of its own.
+    for key in sorted(members, key=lambda key: max(_entries([view]) for view in members[key])):
+        views = members[key]
         grads = [leaves[view.name]["grad"] for view in views if view.name in leaves]
         dtype = dtypes.wide(views[0].dtype, *(grad.dtype for grad in grads))
         own = jax.tree.leaves(factors.get(key))
@@ -79,7 +81,7 @@ def run(
         offset = 0
         for group in groups:
             if any(view.name in leaves for view in group):
-                ready = None if last is None or total <= group_entries else turns.finished(last)
+                ready = None if last is None or total <= group_entries else turns.consumed(last)
                 results, stack, last = _run_group(
                     job, group, leaves, factors.get(key), offset, ready
                 )
@@ -210,8 +212,9 @@ def _sweep(
         part = dataclasses.replace(view, shape=(*view.shape[:axis], size, *view.shape[axis + 1 :]))
         places = (start, size, axis), (offset + start * in_a_slice, size * in_a_slice, 0)
         old, old_factors = map(_take, carry, places)
-        # XLA would slice again for each use, and copy the whole stack for those that come late.
-        old, old_factors = jax.tree.map(_read_once, (old, old_factors), carry)
+        if len(jax.tree.leaves(carry)) > 1:
+            # XLA would slice again for each result, and copy a stack that another overwrites first.
+            old, old_factors = jax.tree.map(_read_once, (old, old_factors), carry)
         batch = jax.tree.map(part.stack, old), load(old_factors, job.dtype, "free")
         new, new_factors = job.apply(team, *batch, job.common)
         new, new_factors = store((jax.tree.map(part.unstack, new), new_factors), (old, old_factors))

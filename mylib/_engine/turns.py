@@ -11,12 +11,22 @@ import jax.numpy as jnp
 
 from mylib._core.types import Tree
 
+# The compiler takes ready operations breadth first, so each wait lets others get a few steps on.
+_WAITS = 3
+
 
 def finished(result: jax.Array) -> jax.Array:
     """True, but not known to the compiler until `result` has been computed."""
     entry = jnp.abs(jax.lax.stop_gradient(result)[(0,) * result.ndim])
     # This loop never runs. Nothing fuses through it, and the readers of `result` overtake it.
     return ~(jax.lax.while_loop(lambda x: x < 0, jnp.negative, entry) < 0)
+
+
+def consumed(result: jax.Array) -> jax.Array:
+    """As `finished`, but later than the readers of `result` that themselves wait for `finished`."""
+    for _ in range(_WAITS):
+        result = finished(result).astype(jnp.float32)
+    return result > 0
 
 
 def after(ready: jax.Array | None, x: jax.Array) -> jax.Array:
