@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
@@ -115,7 +114,7 @@ def leaves_of(params: Params) -> list[Leaf]:
         Leaf(
             paths.name_of(path),
             np.shape(leaf),
-            dtypes.wide(jnp.result_type(getattr(leaf, "dtype", leaf))),
+            dtypes.wide(jax.dtypes.canonicalize_dtype(np.dtype(_dtype_of(leaf)))),
             *(nodes[path[:-up]] for up in (1, 2) if up <= len(path)),
         )
         for path, leaf in jax.tree.leaves_with_path(params, remember, is_leaf_takes_path=True)
@@ -142,11 +141,13 @@ def signature(tree: Params) -> tuple[PyTreeDef, tuple]:
     """All that routing reads of a tree, in a form that a cache can take."""
     leaves, structure = paths.flatten(tree)
     return structure, tuple(
-        _abstract(getattr(x, "shape", ()), getattr(x, "dtype", type(x)))
-        if dtypes.is_inexact(x)
-        else None
+        _abstract(getattr(x, "shape", ()), _dtype_of(x)) if dtypes.is_inexact(x) else None
         for x in leaves
     )
+
+
+def _dtype_of(leaf: Any) -> Any:
+    return getattr(leaf, "dtype", type(leaf))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
