@@ -130,14 +130,16 @@ def after_step(
     is_noise = (new.value >= so_far.least_value) & (
         has_vanished | (_largest(step) <= eps**0.75 * size)
     )
-    is_idle = (is_lost | is_noise) & (slope >= so_far.least_slope)
+    has_gained = (slope < so_far.least_slope) | (
+        so_far.least_value - new.value > eps**0.75 * jnp.abs(new.value)
+    )
+    is_idle = (is_lost | is_noise) & ~has_gained
     idle_steps = jnp.where(is_idle, so_far.idle_steps + 1, 0)
 
     # The smaller the gradient, the fewer such steps it takes to be sure.
     is_precise = (
         (has_fallen & is_level & is_lost)
-        | (has_vanished & is_tiny & has_moved)
-        | (has_fallen & has_moved & (idle_steps >= 2))
+        | (has_vanished & has_moved & (idle_steps >= 3))
         | ((has_fallen | is_level) & (idle_steps >= _PATIENCE))
     )
 

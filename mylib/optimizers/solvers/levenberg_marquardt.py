@@ -87,8 +87,9 @@ def _levenberg_marquardt(
 ) -> tuple[Updates, LevenbergMarquardtState]:
     moving = Moving("levenberg_marquardt", grads)
     if grads is None and params is not None:
-        moving.require(
-            "residual_fn=residuals", **{"grads (or the parameters in their place)": None}
+        raise ValueError(
+            "levenberg_marquardt reads from the gradients which leaves to move, but they are None. "
+            "Pass the parameters in their place."
         )
     if not real_size(moving.take(grads, "updates")):
         return grads, state
