@@ -15,6 +15,7 @@ import mylib
 TOPICS = {
     "Matrix optimizers": "optimizers.matrix",
     "Routing": "routing",
+    "Solvers": "optimizers.solvers",
     "Optimizers": "optimizers",
     "Contributed optimizers": "contrib",
     "Transformations": "transforms",

@@ -171,6 +171,9 @@ def scale_by_lbfgs(
         gradient. The state takes `2 * memory_size + 2` times the memory of the parameters.
       scale_init_precond: Start the estimate from `<s, y> / <y, y>` times the identity, for the
         newest pair, and limit the first update to a norm of 1. False starts from the identity.
+
+    Returns:
+      A transformation whose updates point uphill, as gradients do.
     """
     return treewise(
         _scale_by_lbfgs,
@@ -192,8 +195,21 @@ def lbfgs(
 ) -> GradientTransformationExtraArgs:
     """L-BFGS, for smooth objectives without noise: `scale_by_lbfgs`, then a line search.
 
-    The learning rate, which is 1 if None, scales the direction that is searched. By default the
-    search is `scale_by_zoom_linesearch`, from a step of 1 and with up to 20 trials.
+    Choose it where the parameters are too many for `ssbroyden`: its time and memory are linear in
+    their number. It searches along `-H g`, where `H` is the estimate of `bfgs` from the last few
+    steps alone. `update` takes `value`, `grad` and `value_fn`, which `minimize` supplies. Nocedal
+    and Wright, "Numerical Optimization", 2006, algorithm 7.5.
+
+    Args:
+      learning_rate: Scales the direction that is searched. None means 1.
+      memory_size: How many pairs to keep, of a change in the parameters and in the gradient.
+      scale_init_precond: Scale the estimate by the newest pair's curvature, and limit the first
+        update to a norm of 1.
+      linesearch: Chooses the step. By default it is `scale_by_zoom_linesearch`, from a step of 1
+        and with up to 20 trials. None takes the step whole.
+
+    Returns:
+      The optimizer.
 
     >>> def loss(x):
     ...     return (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2

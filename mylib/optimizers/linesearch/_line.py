@@ -94,32 +94,20 @@ def report(has_failed: jax.Array, name: str, line: Line, step: jax.Array, info: 
 
 
 def line_search(
-    name: str,
-    search: Callable[..., tuple[Outcome, jax.Array, Any]],
-    state_type: Any,
-    info_type: Any,
-    keeps_grad: bool,
-    **options: Any,
+    name: str, search: Callable[..., Any], state_type: Any, info_type: Any, *, keeps_grad: bool
 ) -> GradientTransformationExtraArgs:
-    """Makes a transformation of `search(line, last_step_size, **options)`.
+    """Makes a transformation of `search(line, last_step_size)`, a NamedTuple of its options.
 
-    That returns its outcome, the step size to remember, and its info.
+    It returns its `Outcome`, the step size to remember, and its info.
     """
     errors = [shared(np.inf) for _ in info_type._fields[1:]]
     info = info_type(shared(0, jnp.int32), *errors)
     state = state_type(shared(1.0), shared(np.inf), zeros() if keeps_grad else None, info)
-    return wrapper(_step, state, name=name, owner=name, search=search, options=options)
+    return wrapper(_step, state, name=name, owner=name, search=search)
 
 
 def _step(
-    updates: Updates,
-    state: OptState,
-    params: Params,
-    extra: dict[str, Any],
-    *,
-    owner: str,
-    search: Callable[..., Any],
-    options: dict[str, Any],
+    updates: Updates, state: OptState, params: Params, extra: dict, *, owner: str, search: Callable
 ) -> tuple[Updates, OptState]:
     moving = Moving(owner, updates)
     if not moving.shapes:
@@ -130,7 +118,7 @@ def _step(
     still = Line(line.objective, *jax.lax.stop_gradient(line[1:]))
     # A step of 0 could never grow again.
     last_step = line.filled(jnp.where(state.learning_rate == 0, 1, state.learning_rate))
-    found = search(still, jax.lax.stop_gradient(last_step), **options)
+    found = search(still, jax.lax.stop_gradient(last_step))
     outcome, last_step, info = jax.lax.stop_gradient(found)
     value, grad = _differentiable(line, outcome)
     steps = rounded_like(line.origin, line.updates(outcome.step))

@@ -74,66 +74,57 @@ def scale_by_backtracking_linesearch(
     checks.non_negative(max_backtracking_steps=max_backtracking_steps, atol=atol, rtol=rtol)
     checks.positive(increase_factor=increase_factor, max_learning_rate=max_learning_rate)
     checks.fraction(slope_rtol=slope_rtol, decrease_factor=decrease_factor)
-    return line_search(
-        _NAME,
-        _backtrack,
-        ScaleByBacktrackingLinesearchState,
-        BacktrackingLinesearchInfo,
-        bool(store_grad),
-        retries=max_backtracking_steps,
-        slope_rtol=slope_rtol,
-        shrink=decrease_factor,
-        grow=increase_factor,
-        largest=max_learning_rate,
-        atol=atol,
-        rtol=rtol,
-        verbose=bool(verbose),
-    )
+    sizes = decrease_factor, increase_factor, max_learning_rate
+    search = _Backtracking(max_backtracking_steps, slope_rtol, *sizes, atol, rtol, bool(verbose))
+    types = ScaleByBacktrackingLinesearchState, BacktrackingLinesearchInfo
+    return line_search(_NAME, search, *types, keeps_grad=bool(store_grad))
 
 
-def _backtrack(
-    line: Line,
-    last_step: jax.Array,
-    *,
-    retries: int,
-    slope_rtol: Scalar,
-    shrink: Scalar,
-    grow: Scalar,
-    largest: Scalar,
-    atol: Scalar,
-    rtol: Scalar,
-    verbose: bool,
-) -> tuple[Outcome, jax.Array, BacktrackingLinesearchInfo]:
-    slope, ceiling = line.slope(line.grad), line.value + rtol * jnp.abs(line.value)
-    first = jnp.minimum(grow * last_step, jnp.minimum(largest, line.limit))
-    keeps_grad = line.spare is not None
-    stay = Outcome(line.filled(0), line.value, line.grad if keeps_grad else None)
+class _Backtracking(NamedTuple):
+    retries: int
+    slope_rtol: Scalar
+    shrink: Scalar
+    grow: Scalar
+    largest: Scalar
+    atol: Scalar
+    rtol: Scalar
+    verbose: bool
 
-    def goes_on(info: BacktrackingLinesearchInfo) -> jax.Array:
-        count = info.num_linesearch_steps
-        return (count == 0) | ((count <= retries) & (info.decrease_error > atol))
+    def __call__(self, line: Line, last_step: jax.Array) -> tuple[Outcome, jax.Array, Any]:
+        slope, ceiling = line.slope(line.grad), line.value + self.rtol * jnp.abs(line.value)
+        first = jnp.minimum(self.grow * last_step, jnp.minimum(self.largest, line.limit))
+        keeps_grad = line.spare is not None
+        stay = Outcome(line.filled(0), line.value, line.grad if keeps_grad else None)
 
-    def attempt(carry: tuple[Outcome, jax.Array, Any]) -> tuple[Outcome, jax.Array, Any]:
-        last, step, (count, _) = carry
-        step = line.filled(jnp.where(count == 0, first, shrink * step))
-        point = line.point(step)
-        value, pullback = (
-            jax.vjp(line.objective, point) if keeps_grad else (line.objective(point), None)
-        )
-        error = line.filled(shortfall(value - ceiling - slope_rtol * step * slope))
-        info = BacktrackingLinesearchInfo(count + 1, error)
+        def goes_on(info: BacktrackingLinesearchInfo) -> jax.Array:
+            count = info.num_linesearch_steps
+            return (count == 0) | ((count <= self.retries) & (info.decrease_error > self.atol))
 
-        def settle() -> Outcome:
-            grad = pullback and pullback(jnp.ones_like(value))[0]
-            gains = (error <= atol) | (jnp.isfinite(error) & (value < line.value))
-            return choose(gains, Outcome(step, line.filled(value), grad), stay)
+        def attempt(carry: tuple[Outcome, jax.Array, Any]) -> tuple[Outcome, jax.Array, Any]:
+            last, step, (count, _) = carry
+            step = line.filled(jnp.where(count == 0, first, self.shrink * step))
+            point = line.point(step)
+            value, pullback = (
+                jax.vjp(line.objective, point) if keeps_grad else (line.objective(point), None)
+            )
+            error = line.filled(shortfall(value - ceiling - self.slope_rtol * step * slope))
+            info = BacktrackingLinesearchInfo(count + 1, error)
 
-        # Only the last trial pays for a gradient.
-        return branch(goes_on(info), lambda: jax.tree.map(jnp.zeros_like, last), settle), step, info
+            def settle() -> Outcome:
+                grad = pullback and pullback(jnp.ones_like(value))[0]
+                gains = (error <= self.atol) | (jnp.isfinite(error) & (value < line.value))
+                return choose(gains, Outcome(step, line.filled(value), grad), stay)
 
-    info = BacktrackingLinesearchInfo(line.filled(0, jnp.int32), line.filled(jnp.inf))
-    start = stay._replace(grad=line.spare), stay.step, info
-    outcome, step, info = repeat(lambda carry: goes_on(carry[2]), attempt, start)
-    if verbose:
-        report(info.decrease_error > atol, _NAME, line, outcome.step, info)
-    return outcome, jnp.where(jnp.isfinite(info.decrease_error), step, 0), info
+            # Only the last trial pays for a gradient.
+            return (
+                branch(goes_on(info), lambda: jax.tree.map(jnp.zeros_like, last), settle),
+                step,
+                info,
+            )
+
+        info = BacktrackingLinesearchInfo(line.filled(0, jnp.int32), line.filled(jnp.inf))
+        start = stay._replace(grad=line.spare), stay.step, info
+        outcome, step, info = repeat(lambda carry: goes_on(carry[2]), attempt, start)
+        if self.verbose:
+            report(info.decrease_error > self.atol, _NAME, line, outcome.step, info)
+        return outcome, jnp.where(jnp.isfinite(info.decrease_error), step, 0), info

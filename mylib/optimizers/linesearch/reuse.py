@@ -18,6 +18,12 @@ def value_and_grad_from_state(
     A line search ends by evaluating the point that the next step starts from, so this saves one
     evaluation a step. It is right only if the objective is the same at every step, and nothing
     else moves the parameters. See `lbfgs` for an example.
+
+    Args:
+      value_fn: The objective, of the parameters and any other arguments.
+
+    Returns:
+      A function of the same arguments and of `state`, which gives the value and the gradient.
     """
 
     def value_and_grad(

@@ -4,7 +4,7 @@ Nocedal and Wright, "Numerical Optimization", 2006, algorithms 3.5 and 3.6. The 
 is from Hager and Zhang, 2005, SIAM Journal on Optimization 16(1).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -181,74 +181,67 @@ def scale_by_zoom_linesearch(
         raise ValueError(
             f'interpolation must be "values" or "slopes", but it is {interpolation!r}.'
         )
-    return line_search(
-        _NAME,
-        _zoom,
-        ScaleByZoomLinesearchState,
-        ZoomLinesearchInfo,
-        True,
-        tests=_Tests(slope_rtol, curv_rtol, approx_dec_rtol, tol),
-        trials=max_linesearch_steps,
-        largest=largest,
-        grow=increase_factor,
-        precision=stepsize_precision,
-        starts_at_one=initial_guess_strategy == "one",
-        by_slopes=interpolation == "slopes",
-        verbose=bool(verbose),
-    )
+    tests = _Tests(slope_rtol, curv_rtol, approx_dec_rtol, tol)
+    flags = initial_guess_strategy == "one", interpolation == "slopes", bool(verbose)
+    zoom = _Zoom(tests, max_linesearch_steps, largest, increase_factor, stepsize_precision, *flags)
+    return line_search(_NAME, zoom, ScaleByZoomLinesearchState, ZoomLinesearchInfo, keeps_grad=True)
 
 
-def _zoom(
-    line: Line,
-    last_step: jax.Array,
-    *,
-    tests: _Tests,
-    trials: int,
-    largest: Scalar,
-    grow: Scalar,
-    precision: Scalar,
-    starts_at_one: bool,
-    by_slopes: bool,
-    verbose: bool,
-) -> tuple[Outcome, jax.Array, ZoomLinesearchInfo]:
-    start = _Trial(line.filled(0), line.value, line.slope(line.grad))
-    stay = Outcome(start.step, start.value, line.grad)
-    guess, largest = 1 if starts_at_one else last_step, jnp.minimum(largest, line.limit)
+class _Zoom(NamedTuple):
+    tests: _Tests
+    trials: int
+    largest: Scalar
+    grow: Scalar
+    precision: Scalar
+    starts_at_one: bool
+    by_slopes: bool
+    verbose: bool
 
-    def attempt(so_far: _Search) -> _Search:
-        bracket, count = so_far.bracket, so_far.info.num_linesearch_steps
-        low, high, _ = bracket
-        further = jnp.minimum(jnp.where(count == 0, guess, grow * low.step), largest)
-        inner = bracket.step_by_slopes() if by_slopes else bracket.step_by_values()
-        inner = jnp.where((count >= _PATIENCE) & (low.step == 0), high.step / 10, inner)
-        step = line.filled(jnp.where(jnp.isinf(high.step), further, inner))
-        value, grad = jax.value_and_grad(line.objective)(line.point(step))
-        trial = _Trial(step, line.filled(value), line.slope(grad))
-        decrease_error, curvature_error = map(line.filled, tests.errors(start, trial))
-
-        decreases = decrease_error <= tests.tol
-        passes, is_safe = decreases & (curvature_error <= tests.tol), so_far.is_safe | decreases
-        gains = decreases | (jnp.isfinite(decrease_error) & (value < start.value))
-        outcome = choose(gains, Outcome(step, trial.value, grad), stay)
-        keeps = passes | ~so_far.is_safe | (decreases & (value <= so_far.kept.value))
-        bracket = bracket.narrowed(trial, ~decreases | ((value >= low.value) & (count > 0)))
-        is_capped = jnp.isinf(bracket.high.step) & (step >= largest)
-        is_pinned = is_safe & (jnp.abs(high.step - low.step) <= precision)
-        return _Search(
-            bracket,
-            choose(keeps, outcome, so_far.kept),
-            is_safe,
-            passes | is_capped | is_pinned | (count + 1 >= trials),
-            ZoomLinesearchInfo(count + 1, decrease_error, curvature_error),
+    def __call__(self, line: Line, last_step: jax.Array) -> tuple[Outcome, jax.Array, Any]:
+        start = _Trial(line.filled(0), line.value, line.slope(line.grad))
+        stay = Outcome(start.step, start.value, line.grad)
+        guess, largest = (
+            1 if self.starts_at_one else last_step,
+            jnp.minimum(self.largest, line.limit),
         )
 
-    far, no = line.filled(jnp.inf), line.filled(False, bool)
-    bracket = _Bracket(start, _Trial(far, far, far), start)
-    info = ZoomLinesearchInfo(line.filled(0, jnp.int32), far, far)
-    first = _Search(bracket, stay._replace(grad=line.spare), no, no, info)
-    bracket, outcome, _, _, info = repeat(lambda s: ~s.is_over, attempt, first)
-    if verbose:
-        report(jnp.maximum(*info[1:]) > tests.tol, _NAME, line, outcome.step, info)
-    # A search that went too far at every trial leaves the next to go on from the shortest.
-    overshot = (outcome.step == 0) & jnp.isfinite(bracket.high.value)
-    return outcome, jnp.where(overshot, bracket.high.step, outcome.step), info
+        def attempt(so_far: _Search) -> _Search:
+            bracket, count = so_far.bracket, so_far.info.num_linesearch_steps
+            low, high, _ = bracket
+            further = jnp.minimum(jnp.where(count == 0, guess, self.grow * low.step), largest)
+            inner = bracket.step_by_slopes() if self.by_slopes else bracket.step_by_values()
+            inner = jnp.where((count >= _PATIENCE) & (low.step == 0), high.step / 10, inner)
+            step = line.filled(jnp.where(jnp.isinf(high.step), further, inner))
+            value, grad = jax.value_and_grad(line.objective)(line.point(step))
+            trial = _Trial(step, line.filled(value), line.slope(grad))
+            decrease_error, curvature_error = map(line.filled, self.tests.errors(start, trial))
+
+            decreases = decrease_error <= self.tests.tol
+            passes, is_safe = (
+                decreases & (curvature_error <= self.tests.tol),
+                so_far.is_safe | decreases,
+            )
+            gains = decreases | (jnp.isfinite(decrease_error) & (value < start.value))
+            outcome = choose(gains, Outcome(step, trial.value, grad), stay)
+            keeps = passes | ~so_far.is_safe | (decreases & (value <= so_far.kept.value))
+            bracket = bracket.narrowed(trial, ~decreases | ((value >= low.value) & (count > 0)))
+            is_capped = jnp.isinf(bracket.high.step) & (step >= largest)
+            is_pinned = is_safe & (jnp.abs(high.step - low.step) <= self.precision)
+            return _Search(
+                bracket,
+                choose(keeps, outcome, so_far.kept),
+                is_safe,
+                passes | is_capped | is_pinned | (count + 1 >= self.trials),
+                ZoomLinesearchInfo(count + 1, decrease_error, curvature_error),
+            )
+
+        far, no = line.filled(jnp.inf), line.filled(False, bool)
+        bracket = _Bracket(start, _Trial(far, far, far), start)
+        info = ZoomLinesearchInfo(line.filled(0, jnp.int32), far, far)
+        first = _Search(bracket, stay._replace(grad=line.spare), no, no, info)
+        bracket, outcome, _, _, info = repeat(lambda s: ~s.is_over, attempt, first)
+        if self.verbose:
+            report(jnp.maximum(*info[1:]) > self.tests.tol, _NAME, line, outcome.step, info)
+        # A search that went too far at every trial leaves the next to go on from the shortest.
+        overshot = (outcome.step == 0) & jnp.isfinite(bracket.high.value)
+        return outcome, jnp.where(overshot, bracket.high.step, outcome.step), info
