@@ -110,7 +110,8 @@ def _is_odd(step: jax.Array) -> jax.Array:
 
 _BY_RATE = """
     adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars
-    lion nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop
+    lion nadam nadamw novograd optimistic_adam
+    optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop
     scale sign_sgd signum sm3 yogi add_decayed_weights clip clip_by_block_rms clip_by_global_norm
     adaptive_grad_clip contrib.acprop contrib.ademamix contrib.simplified_ademamix contrib.adopt
     contrib.cocob contrib.dadapt_adamw contrib.prodigy contrib.dog contrib.dowg contrib.madgrad

@@ -21,6 +21,11 @@ from mylib._core.types import *
 from mylib._engine.placement import state_shardings
 from mylib._inspection.describing import describe
 from mylib._migration.migrating import migrate_state
+from mylib.contrib import (
+    DifferentiallyPrivateAggregateState,
+    differentially_private_aggregate,
+    dpsgd,
+)
 from mylib.losses import *
 from mylib.low_precision import *
 from mylib.microbatching import microbatch

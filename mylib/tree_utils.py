@@ -1,6 +1,10 @@
-"""The functions of `mylib.tree`, under their longer names."""
+"""The functions of `mylib.tree`, under their longer names, and those that Optax deprecates."""
 
+import jax
+
+from mylib._core.types import Tree
 from mylib.tree import add as tree_add
+from mylib.tree import add_scale as tree_add_scalar_mul
 from mylib.tree import add_scale as tree_add_scale
 from mylib.tree import allclose as tree_allclose
 from mylib.tree import batch_shape as tree_batch_shape
@@ -22,6 +26,7 @@ from mylib.tree import norm as tree_norm
 from mylib.tree import ones_like as tree_ones_like
 from mylib.tree import random_like as tree_random_like
 from mylib.tree import real as tree_real
+from mylib.tree import scale as tree_scalar_mul
 from mylib.tree import scale as tree_scale
 from mylib.tree import set as tree_set
 from mylib.tree import size as tree_size
@@ -40,6 +45,7 @@ from mylib.tree.states import NamedTupleKey
 __all__ = [
     "NamedTupleKey",
     "tree_add",
+    "tree_add_scalar_mul",
     "tree_add_scale",
     "tree_allclose",
     "tree_batch_shape",
@@ -53,6 +59,9 @@ __all__ = [
     "tree_full_like",
     "tree_get",
     "tree_get_all_with_path",
+    "tree_l1_norm",
+    "tree_l2_norm",
+    "tree_linf_norm",
     "tree_map_params",
     "tree_max",
     "tree_min",
@@ -61,6 +70,7 @@ __all__ = [
     "tree_ones_like",
     "tree_random_like",
     "tree_real",
+    "tree_scalar_mul",
     "tree_scale",
     "tree_set",
     "tree_size",
@@ -75,3 +85,18 @@ __all__ = [
     "tree_where",
     "tree_zeros_like",
 ]
+
+
+def tree_l1_norm(tree: Tree, squared: bool = False) -> jax.Array:
+    """The sum of the entries' moduli of `tree`, or its square if `squared`."""
+    return tree_norm(tree, 1, squared)
+
+
+def tree_l2_norm(tree: Tree, squared: bool = False) -> jax.Array:
+    """The Euclidean norm of the entries of `tree`, or its square if `squared`."""
+    return tree_norm(tree, 2, squared)
+
+
+def tree_linf_norm(tree: Tree, squared: bool = False) -> jax.Array:
+    """The largest modulus among the entries of `tree`, or its square if `squared`."""
+    return tree_norm(tree, "inf", squared)

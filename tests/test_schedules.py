@@ -155,3 +155,10 @@ def test_a_peak_of_zero_still_leads_to_the_end_value():
 def test_bad_pieces_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_warm_up_of_no_steps_does_not_stay_at_zero():
+    steps = jnp.array([0, 100])
+    assert mylib.linear_schedule(0, 0.5, 0)(steps).tolist() == [0.5, 0.5]
+    assert mylib.polynomial_schedule(0, 0.5, 2, 0, transition_begin=3)(steps).tolist() == [0, 0.5]
+    assert mylib.linear_schedule(0.25, 0.5, 0)(steps).tolist() == [0.25, 0.25]

@@ -61,14 +61,17 @@ def largest_gradient(dtype: np.dtype, headroom: int = 4) -> float:
 
 def ema(average: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
     """`b * average + (1 - b) * x`."""
-    return (average - decay.weight * average) + decay.weight * x
+    # In two parts, as a rounded `b` has lost digits of `1 - b`. `average - (1 - b) * average` would
+    # stop falling where the product underflows, and a rule that normalises it would never rest.
+    b = 1 - decay.weight
+    return b * average + (((1 - b) - decay.weight) * average + decay.weight * x)
 
 
 def ema_of_square(squares: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
     """`b * squares + (1 - b) * |x|**2`."""
     # An infinity, as in a checkpoint from a run that overflowed, would make the difference NaN.
     squares = jnp.minimum(squares, jnp.finfo(squares.dtype).max)
-    return ema(squares, abs_square(x), decay)
+    return (squares - decay.weight * squares) + decay.weight * abs_square(x)
 
 
 def add_square(squares: jax.Array, x: jax.Array) -> jax.Array:

@@ -32,7 +32,8 @@ Updates: TypeAlias = Tree
 OptState: TypeAlias = Tree
 
 Scalar: TypeAlias = float | jax.Array
-Schedule: TypeAlias = Callable[[ArrayLike], Scalar]
+# It returns a number, which Optax declares more loosely. Either's must pass for the other's.
+Schedule: TypeAlias = Callable[[ArrayLike], Any]
 ScalarOrSchedule: TypeAlias = Scalar | Schedule
 MaskOrFn: TypeAlias = Tree | Callable[[Params], Tree]
 

@@ -193,6 +193,11 @@ def advance_key(stored: jax.Array, impl: Any) -> tuple[jax.Array, jax.Array]:
 
 def advance_count(count: jax.Array) -> jax.Array:
     """Adds one, and stays at the largest value where it would wrap around."""
+    if dtypes.is_half(count):
+        raise ValueError(
+            f"The state's step count is {count.dtype}, in which it would soon stop rising. Cast "
+            "only the state's floating-point arrays, as mylib.tree.cast does."
+        )
     limits = jnp.finfo if dtypes.is_inexact(count) else jnp.iinfo
     return jnp.minimum(count, limits(count.dtype).max - 1) + 1
 

@@ -20,6 +20,7 @@ from mylib.losses.divergences import (
     kl_divergence,
     kl_divergence_with_log_targets,
 )
+from mylib.losses.divergences import generalized_kl_divergence as convex_kl_divergence
 from mylib.losses.embeddings import cosine_distance, cosine_similarity, ntxent, triplet_margin_loss
 from mylib.losses.linear import linear_softmax_cross_entropy
 from mylib.losses.margins import (
@@ -34,6 +35,7 @@ from mylib.losses.segmentation import binary_dice_loss, dice_loss, multiclass_ge
 
 __all__ = [
     "binary_dice_loss",
+    "convex_kl_divergence",
     "cosine_distance",
     "cosine_similarity",
     "ctc_loss",

@@ -23,6 +23,7 @@ from mylib.optimizers.linesearch.zoom import (
 from mylib.optimizers.lion import ScaleByLionState, lion, scale_by_lion
 from mylib.optimizers.novograd import ScaleByNovogradState, novograd, scale_by_novograd
 from mylib.optimizers.optimistic import (
+    optimistic_adam,
     optimistic_adam_v2,
     optimistic_gradient_descent,
     scale_by_optimistic_gradient,
@@ -107,6 +108,7 @@ __all__ = [
     "novograd",
     "on_simplex",
     "on_stiefel",
+    "optimistic_adam",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
     "polyak_sgd",

@@ -3,7 +3,7 @@
 Daskalakis et al., 2017, arXiv:1711.00141; Mokhtari et al., 2019, arXiv:1901.08511.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,3 +79,34 @@ def optimistic_adam_v2(
         scale_by_optimistic_gradient(alpha, beta),
         scale_by_learning_rate(learning_rate),
     )
+
+
+def optimistic_adam(
+    learning_rate: Scalar,
+    optimism: Scalar | None = None,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    eps_root: Scalar = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+) -> GradientTransformationExtraArgs:
+    """Steps by `-learning_rate * u - optimism * (u - previous_u)`, for Adam's direction `u`.
+
+    Optax deprecates this form for `optimistic_adam_v2`, which takes a schedule.
+
+    Args:
+      learning_rate: A number.
+      optimism: The weight of the change in `u`. By default it is the learning rate.
+      b1: The decay of the average gradient.
+      b2: The decay of the average squared gradient.
+      eps: Added to the root of that.
+      eps_root: Added inside the root.
+      mu_dtype: The dtype to store the average gradient in. By default it is float32 or better.
+      nesterov: Look one step ahead with the average gradient.
+    """
+    checks.finite(learning_rate=learning_rate)
+    beta = learning_rate if optimism is None else optimism
+    adam: dict[str, Any] = dict(b1=b1, b2=b2, eps=eps, eps_root=eps_root, mu_dtype=mu_dtype)
+    return optimistic_adam_v2(1.0, alpha=learning_rate, beta=beta, nesterov=nesterov, **adam)

@@ -9,11 +9,13 @@ from mylib.schedules.curves import (
     polynomial_schedule,
 )
 from mylib.schedules.injection import (
+    InjectHyperparamsState,
     InjectStatefulHyperparamsState,
     StatefulSchedule,
     WrappedSchedule,
     inject_hyperparams,
 )
+from mylib.schedules.injection import inject_hyperparams as inject_stateful_hyperparams
 from mylib.schedules.joined import (
     join_schedules,
     sgdr_schedule,
@@ -29,6 +31,7 @@ from mylib.schedules.piecewise import (
 )
 
 __all__ = [
+    "InjectHyperparamsState",
     "InjectStatefulHyperparamsState",
     "Schedule",
     "StatefulSchedule",
@@ -38,6 +41,7 @@ __all__ = [
     "cosine_onecycle_schedule",
     "exponential_decay",
     "inject_hyperparams",
+    "inject_stateful_hyperparams",
     "join_schedules",
     "linear_onecycle_schedule",
     "linear_schedule",

@@ -77,6 +77,14 @@ class InjectStatefulHyperparamsState(NamedTuple):
     inner_state: OptState
 
 
+class InjectHyperparamsState(NamedTuple):
+    """A layout that Optax deprecates, and that no transformation makes. Libraries test for it."""
+
+    count: jax.Array  # type: ignore[assignment]
+    hyperparams: dict[str, jax.Array]
+    inner_state: OptState
+
+
 def inject_hyperparams(
     inner_factory: Callable[..., GradientTransformation],
     static_args: str | Iterable[str] = (),

@@ -1,10 +1,13 @@
 """The promises that every transformation keeps; `docs/architecture.md` lists them."""
 
+import copy
 import functools
+import pickle
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
 import chex
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,33 +26,33 @@ from mylib.testing._tools import (
     train,
     types,
 )
-from mylib.transforms import apply_updates
+from mylib.transforms import apply_updates, chain, scale, snapshot, stateless
 
 _Tx: TypeAlias = GradientTransformation
+# A way to run a function, such as `jax.jit` or one of chex's variants.
+_Variant: TypeAlias = Callable[[Any], Any]
 CHECKS: dict[str, Callable[..., None]] = {}
 
 
 def check_transformation(tx: GradientTransformation, *, skip: Collection[str] = ()) -> None:
-    """Runs `tx` on small trees, and raises an AssertionError that names each check that fails.
+    """Runs `tx` on test trees, and raises an AssertionError that names each check that fails.
 
     The checks cover mixed and half precision, `scan`, `vmap`, `shard_map`, meshes of the devices
-    that there are, lowering for accelerators, meta-gradients, donation, extreme gradients, odd and
-    complex leaves, and errors. The cause of the AssertionError has the details of each failure.
+    that there are, lowering for accelerators, meta-gradients, donation, extreme gradients, large,
+    odd and complex leaves, chains, pickling, coming to rest, and errors. The cause of the
+    AssertionError has the details of each failure. `TransformationTestCase` makes a test of each.
 
     Args:
       tx: A transformation that needs no extra arguments, and fits any tree.
       skip: The names of checks that its mathematics rules out, such as "complex_phase".
     """
     checks.transformation("tx", tx)
-    skipped = {skip} if isinstance(skip, str) else set(skip)
-    if unknown := skipped - CHECKS.keys():
-        raise ValueError(f"skip has {min(unknown)!r}, which is none of {list(CHECKS)}.")
+    skipped = known_checks(skip)
     failures = {}
     for name, check in CHECKS.items():
         try:
             if name not in skipped:
-                with jax.default_matmul_precision("highest"):
-                    check(tx)
+                check(tx)
         except Exception as error:
             error.add_note(f"In the check {name}: {check.__doc__}")
             failures[name] = error
@@ -58,8 +61,25 @@ def check_transformation(tx: GradientTransformation, *, skip: Collection[str] = 
         raise AssertionError(f"The transformation fails {', '.join(failures)}.") from causes
 
 
+def known_checks(skip: Collection[str]) -> set[str]:
+    """The names in `skip`, which must all be those of checks."""
+    names = {skip} if isinstance(skip, str) else set(skip)
+    if unknown := names - CHECKS.keys():
+        raise ValueError(f"skip has {min(unknown)!r}, which is none of {list(CHECKS)}.")
+    return names
+
+
 def _check(function: Callable[..., None]) -> Callable[..., None]:
-    CHECKS[function.__name__] = function
+    @functools.wraps(function)
+    def check(*args: Any) -> None:
+        with jax.default_matmul_precision("highest"):
+            function(*args)
+
+    CHECKS[function.__name__] = check
+    return function
+
+
+def _as_it_is(function: Any) -> Any:
     return function
 
 
@@ -81,7 +101,7 @@ def _stack(trees: list[Tree]) -> Tree:
 
 
 @_check
-def mixed_precision(tx: _Tx, variant: Callable[[Any], Any] = jax.jit) -> None:
+def mixed_precision(tx: _Tx, variant: _Variant = jax.jit) -> None:
     """A float32 leaf and a float64 leaf each keep their dtype, and the state keeps its types."""
     with jax.enable_x64():
         params = {"b": jnp.asarray(normal(3)), "w": jnp.asarray(normal((4, 3), np.float64))}
@@ -97,20 +117,20 @@ def mixed_precision(tx: _Tx, variant: Callable[[Any], Any] = jax.jit) -> None:
         assert_close(updates, tx.update(params, tx.init(params), params)[0], 1e-6)
 
 
-def _half_steps(tx: _Tx) -> Iterator[tuple[Params, Updates, Updates, OptState]]:
+def _half_steps(tx: _Tx, variant: _Variant) -> Iterator[tuple[Params, Updates, Updates, OptState]]:
     """Parameters and gradients of which one or both are narrow, and what a step makes of them."""
     half, full = jnp.bfloat16, jnp.float32
     for param_dtype, grad_dtype in [(half, half), (half, full), (full, jnp.float16)]:
         params, grads = random_tree(0, param_dtype), random_tree(1, grad_dtype)
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-            updates, state = tx.update(grads, tx.init(params), params)
+            updates, state = variant(tx.update)(grads, tx.init(params), params)
         yield params, grads, updates, state
 
 
 @_check
-def half_precision_state(tx: _Tx) -> None:
+def half_precision_state(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """With half-precision input the state is float32, and the parameters keep their dtype."""
-    for params, _, updates, state in _half_steps(tx):
+    for params, _, updates, state in _half_steps(tx, variant):
         assert_same(types(apply_updates(params, updates)), types(params), "The parameters")
         assert_same(types(state), types(tx.init(params)), "The state's types")
         for leaf in _floats(state):
@@ -118,17 +138,17 @@ def half_precision_state(tx: _Tx) -> None:
 
 
 @_check
-def half_precision_updates(tx: _Tx) -> None:
+def half_precision_updates(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """Its updates have the promoted dtype of gradient and parameter."""
-    for params, grads, updates, _ in _half_steps(tx):
+    for params, grads, updates, _ in _half_steps(tx, variant):
         for key, leaf in updates.items():
             assert_same(leaf.dtype, jnp.result_type(params[key], grads[key]), "The updates' dtype")
 
 
 @_check
-def half_precision_values(tx: _Tx) -> None:
+def half_precision_values(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """Its results are those for the same numbers in float32, rounded once."""
-    for params, grads, updates, state in _half_steps(tx):
+    for params, grads, updates, state in _half_steps(tx, variant):
         params, grads = tree.cast((params, grads), np.float32)
         expected = tx.update(grads, tx.init(params), params)
         assert_close(state, expected[1], 1e-6)
@@ -266,6 +286,63 @@ def extreme_gradients(tx: _Tx) -> None:
 
 
 @_check
+def large_leaves(tx: _Tx, variant: _Variant = jax.jit) -> None:
+    """Leaves large enough to be quantized, and for the routes of large arrays, work too."""
+
+    def large(seed: int, size: float = 1.0) -> Tree:
+        # Both dtypes hold these numbers exactly.
+        values = (size * normal((130, 140), seed=seed)).astype(jnp.bfloat16)
+        return {"w": jnp.asarray(values), "v": jnp.asarray(values[:, :130].T, np.float32)}
+
+    update, params = variant(tx.update), large(0)
+    gradients = [large(seed, size) for seed, size in enumerate([1, 1, 0, 1e-25, 1e30, 1], start=1)]
+    moved, state, history = train(tx, params, gradients, update)
+    chex.assert_tree_all_finite((moved, state))
+    assert_same(types((moved, state)), types((params, tx.init(params))), "The types")
+    for ours, given in zip(history[:2], train(tx, params, gradients[:2])[2], strict=True):
+        error = tree.norm(tree.sub(*tree.cast((ours, given), np.float32)))
+        assert error <= 0.02 * tree.norm(given), f"The update is off by {error} in norm."
+
+
+@_check
+def any_chain(tx: _Tx, variant: _Variant = _as_it_is) -> None:
+    """Members that change nothing do not, even where rounding between them would leave zeros."""
+    untouched = stateless(lambda updates, params: updates)
+    foreign = GradientTransformation(lambda params: (), lambda updates, state, _: (updates, state))
+    shrink, grow = scale(2.0**-30), scale(2.0**30)
+    longer = chain(shrink, untouched, foreign, grow, tx, snapshot("size", tree.size))
+    params, grads = random_tree(0, jnp.float16), _gradients(jnp.float16)
+    updates = train(longer, params, grads, variant(longer.update))[2]
+    assert_same(types(updates), types(grads), "The updates' types")
+    assert_close(updates, train(tx, params, grads)[2], 2e-3)
+
+
+@_check
+def pickling(tx: _Tx) -> None:
+    """A copy by cloudpickle or `deepcopy` goes on from a pickled state, with the same step."""
+    params, state, _ = train(tx, random_tree(), _gradients())
+    expected = tx.update(params, state, params)
+    for twin in (pickle.loads(cloudpickle.dumps(tx)), copy.deepcopy(tx)):
+        assert_same(types(twin.init(params)), types(state), "The state's types")
+        assert_close(twin.update(params, pickle.loads(cloudpickle.dumps(state)), params), expected)
+
+
+@_check
+def coming_to_rest(tx: _Tx) -> None:
+    """Ten thousand steps after the last gradient, its steps are a thousandth of the largest."""
+
+    def step(carry: tuple[Params, OptState], size: jax.Array) -> tuple[Any, jax.Array]:
+        updates, state = tx.update(tree.scale(size, random_tree(1)), carry[1], carry[0])
+        moved = apply_updates(carry[0], updates)
+        return (moved, state), sum(jnp.abs(x).sum() for x in jax.tree.leaves(updates))
+
+    params = random_tree()
+    sizes = np.float32(0.01) * (np.arange(10_000) < 3)
+    steps = np.asarray(jax.lax.scan(step, (params, tx.init(params)), sizes)[1])
+    assert steps[-4:].max() <= 1e-3 * steps.max(), f"The last steps are {steps[-4:]}."
+
+
+@_check
 def odd_leaves(tx: _Tx) -> None:
     """Integers and leaves without a gradient stay as they are, and affect no others."""
     ordinary = {"empty": jnp.ones((0, 3)), "scalar": jnp.array(2.0, np.float32), **random_tree()}
@@ -305,20 +382,20 @@ def _turned(values: Tree) -> Tree:
 
 
 @_check
-def complex_leaves(tx: _Tx) -> None:
+def complex_leaves(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """Complex parameters and their state keep their types."""
     params = _turned(random_tree())
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        moved, state, _ = train(tx, params, _turned(_gradients()))
+        moved, state, _ = train(tx, params, _turned(_gradients()), variant(tx.update))
     assert_same(types((moved, state)), types((params, tx.init(params))), "The types")
     chex.assert_tree_all_finite(moved)
 
 
 @_check
-def complex_phase(tx: _Tx) -> None:
+def complex_phase(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """Turning every input by a phase turns the result by it."""
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-        moved = train(tx, _turned(random_tree()), _turned(_gradients()))[0]
+        moved = train(tx, _turned(random_tree()), _turned(_gradients()), variant(tx.update))[0]
     assert_close(moved, _turned(train(tx, random_tree(), _gradients())[0]))
 
 

@@ -9,11 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes
+from mylib._core.compiler import widened_apart
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     OptState,
     Params,
+    Tree,
     Updates,
 )
 from mylib._engine import Extra, counter, shared, wrapper
@@ -149,18 +151,20 @@ def _apply_if_finite(
     accept, is_finite, in_a_row, total = _inspect(
         leaves, state.notfinite_count, state.total_notfinite, patience
     )
-    if not isinstance(accept, jax.core.Tracer):
-        idle = no_updates(updates), state.inner_state
-        result, inner_state = inner(updates, state.inner_state, params, **extra) if accept else idle
-    else:
-        grads = _unless_skipped(accept, updates)
-        result, inner_state = inner(grads, state.inner_state, params, **extra)
-        # A selection fuses into the step, where a branch would store the updates and the state.
+    old = state.inner_state
+    # XLA stores the updates of a branch, and copies the float state that a selection chooses from.
+    if isinstance(accept, jax.core.Tracer) and 2 * _floats_in(old) < _floats_in(updates):
+        result, new = inner(_unless_skipped(accept, updates), old, params, **extra)
         result = jax.tree.map(lambda x: jnp.where(accept, x, np.zeros((), x.dtype)), result)
-        inner_state = jax.tree.map(
-            functools.partial(jnp.where, accept), inner_state, state.inner_state
-        )
-    return result, type(state)(in_a_row, is_finite, total, inner_state)
+        new = jax.tree.map(functools.partial(jnp.where, accept), new, old)
+    else:
+        run = functools.partial(inner, updates, old, params, **extra)
+        result, new = either(accept, old, run, lambda: (no_updates(updates), old))
+    return result, type(state)(in_a_row, is_finite, total, new)
+
+
+def _floats_in(tree: Tree) -> int:
+    return sum(np.size(x) for x in jax.tree.leaves(tree) if dtypes.is_inexact(x))
 
 
 @jax.custom_jvp
@@ -181,7 +185,16 @@ def _unless_skipped_jvp(primals: tuple, tangents: tuple) -> tuple[Updates, Updat
 def _inspect(
     leaves: list[jax.Array], in_a_row: jax.Array, total: jax.Array, patience: float
 ) -> tuple[jax.Array, ...]:
-    is_finite = jnp.array([jnp.isfinite(x).all() for x in leaves], bool).all()
+    is_finite = jnp.array(list(map(_is_finite, leaves)), bool).all()
     in_a_row = jnp.where(is_finite, 0, advance_count(in_a_row))
     total = jnp.where(is_finite, total, advance_count(total))
     return is_finite | (in_a_row.astype(float) > patience), is_finite, in_a_row, total
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    if x.dtype == jnp.float16:
+        return jnp.isfinite(x).all()
+    # A difference is finite if its entry is. For these dtypes XLA stores the flags of `isfinite`.
+    wide = widened_apart(x, use=1)
+    return jnp.isfinite(jnp.sum(wide - wide))

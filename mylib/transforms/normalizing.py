@@ -1,16 +1,20 @@
 """Scaling and shifting updates by statistics of themselves or of the parameters."""
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from mylib._core import checks, dtypes
-from mylib._core.compiler import widened_apart
-from mylib._core.norms import Scaled, scaled_norm
-from mylib._core.rescue import with_rescue
-from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Scalar
-from mylib._engine import each, leafwise, treewise
+from mylib._core import checks, dtypes, paths
+from mylib._core.norms import Axes, Scaled, scaled_norm
+from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Params, Scalar, Updates
+from mylib._engine import Extra, each, leafwise, treewise, wrapper
+from mylib._engine.rules import reported
+from mylib.routing.deciding import input_axes
 from mylib.transforms.clipping import rescale
 
 
@@ -71,27 +75,37 @@ def normalize_by_update_norm(
     return treewise(_normalize_by_update_norm, measure=_update_norm, factor=scale_factor, eps=eps)
 
 
-def _slice_means(grad: jax.Array, *_: Any) -> jax.Array | None:
-    if grad.ndim < 2 or grad.size == 0:
-        return None
-    axes = tuple(range(1, grad.ndim))
-
-    def sum_of_shares() -> jax.Array:
-        return jnp.sum(dtypes.widen(grad) * (grad.shape[0] / grad.size), axes, keepdims=True)
-
-    mean = jnp.mean(widened_apart(grad), axes, keepdims=True)
-    return with_rescue(jnp.isfinite(mean).all(), mean, sum_of_shares, grad.size)
-
-
 def _centralize(
-    grad: jax.Array, state: EmptyState, param: None, mean: jax.Array | None
-) -> tuple[jax.Array, dict]:
-    return grad if mean is None else grad - mean, {}
+    grads: Updates, state: EmptyState, params: Params, extra: Extra, *, axis: Axes | None
+) -> tuple[Updates, EmptyState]:
+    index, leaves, structure = paths.flatten_by_name(grads)
+    known = input_axes(grads) if axis is None else {}
+    for name, i in index.items():
+        if dtypes.is_inexact(leaves[i]) and leaves[i].ndim > 1 and leaves[i].size:
+            axes = known.get(name, tuple(range(leaves[i].ndim - 1))) if axis is None else axis
+            leaves[i] = _less_mean(leaves[i], tuple(a for a in axes if a < leaves[i].ndim))
+    return structure.unflatten(leaves), state
 
 
-def centralize() -> GradientTransformationExtraArgs:
-    """Subtracts from each slice along the first axis its mean. Vectors and scalars are unchanged.
+@functools.partial(jax.jit, static_argnums=1)
+def _less_mean(grad: jax.Array, axes: Axes) -> jax.Array:
+    count = math.prod(grad.shape[axis] for axis in axes)
+    # A layer with one input would be left with no gradient. The sum of shares cannot overflow.
+    return grad if count == 1 else grad - jnp.sum(grad * (1 / count), axes, keepdims=True)
 
-    Yong et al., 2020, arXiv:2004.01461.
+
+def centralize(*, axis: int | Sequence[int] | None = None) -> GradientTransformationExtraArgs:
+    """Subtracts from each weight's gradient its mean over the layer's inputs.
+
+    Vectors, scalars and layers with one input are unchanged. Yong et al., 2020, arXiv:2004.01461.
+
+    Args:
+      axis: The axes to average over, in each leaf that has them. By default they are the inputs
+        that the default routing finds, or else all axes but the last.
+
+    >>> grads = {"kernel": jnp.array([[1.0], [2.0], [6.0]])}
+    >>> mylib.centralize().update(grads, mylib.EmptyState())[0]["kernel"].ravel()
+    Array([-2., -1.,  3.], dtype=float32)
     """
-    return leafwise(_centralize, measure=_slice_means)
+    axes = None if axis is None else tuple(np.atleast_1d(axis).tolist())
+    return reported("centralize", wrapper(_centralize, compiled=True, axis=axes))

@@ -14,8 +14,22 @@ from mylib.tree.arithmetic import map_numbers
 
 
 def cast(tree: Tree, dtype: DTypeLike | None) -> Tree:
-    """The tree with every array in `dtype`. None changes nothing."""
-    return tree if dtype is None else map_numbers(lambda leaf: jnp.asarray(leaf, dtype), tree)
+    """The tree with every array in `dtype`. None changes nothing.
+
+    In an optimizer's state, step counts, keys and other integers stay as they are.
+    """
+
+    def convert(node: Any) -> Any:
+        if _is_state(node):
+            return jax.tree.map(lambda x: convert(x) if dtypes.is_inexact(x) else x, node)
+        return jnp.asarray(node, dtype) if dtypes.is_numeric(node) else node
+
+    return tree if dtype is None else jax.tree.map(convert, tree, is_leaf=_is_state)
+
+
+def _is_state(node: Any) -> bool:
+    fields = getattr(node, "_fields", ())
+    return bool(fields) and ("count" in fields or type(node).__name__.endswith("State"))
 
 
 def cast_like(tree: Tree, other_tree: Tree) -> Tree:

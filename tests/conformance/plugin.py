@@ -1,7 +1,8 @@
 """A pytest plugin that runs the tests inside the installed Optax wheel against mylib.
 
 Every module of `optax` is replaced by one that offers mylib's public names, and no others. The
-file `expected.txt` lists the tests that do not pass, as `pattern | kind: reason`.
+file `expected.txt` lists the tests that do not pass, as `pattern | kind: reason`. The run fails
+if any other test does, or if a test on that list passes.
 """
 
 import collections
@@ -17,13 +18,14 @@ import types
 import jax
 import pytest
 
-import mylib
-from mylib.schedules.injection import WrappedScheduleState
+# The real Optax must not be loaded, as mylib would do for its classes.
+sys.modules["optax"] = None
+mylib = importlib.import_module("mylib")
+del sys.modules["optax"]
 
 jax.config.update("jax_num_cpu_devices", 8)
 
 OPTAX = pathlib.Path(importlib.util.find_spec("optax").origin).parent
-LEAST_SHARE = 0.95
 KINDS = ("private", "deprecated", "experimental", "difference")
 NAMESPACES = (
     *("transforms", "schedules", "losses", "tree_utils", "tree", "projections"),
@@ -33,7 +35,7 @@ NAMESPACES = (
 # Private names that mylib has under another, and those that tests only set themselves up with.
 LENT = {
     "abs_sq": mylib.rules.abs_square,
-    "WrappedScheduleState": WrappedScheduleState,
+    "WrappedScheduleState": mylib.schedules.injection.WrappedScheduleState,
     "Shape": tuple,
     "PRNGKey": jax.Array,
     "parse_version": lambda text: tuple(map(int, re.findall(r"\d+", text)[:3])),
@@ -99,9 +101,9 @@ def _free_compiled_code():
     jax.clear_caches()
 
 
-def _reason(report):
-    name = report.nodeid.rpartition("/")[2]
-    return next((r for p, r in EXPECTED.items() if fnmatch.fnmatchcase(name, p)), None)
+def _pattern(nodeid):
+    name = nodeid.rpartition("/")[2]
+    return next((pattern for pattern in EXPECTED if fnmatch.fnmatchcase(name, pattern)), None)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -110,13 +112,14 @@ def pytest_sessionfinish(session):
     terminal = session.config.pluginmanager.get_plugin("terminalreporter")
     if hasattr(session.config, "workerinput"):
         return
-    failed = {r.nodeid: _reason(r) for k in ("failed", "error") for r in terminal.stats.get(k, [])}
-    passed = len({r.nodeid for r in terminal.stats.get("passed", [])} - failed.keys())
-    for reason, count in collections.Counter(filter(None, failed.values())).most_common():
+    failed = {r.nodeid for kind in ("failed", "error") for r in terminal.stats.get(kind, [])}
+    passed = {r.nodeid for r in terminal.stats.get("passed", [])} - failed
+    reasons = collections.Counter(EXPECTED[p] for p in map(_pattern, failed) if p)
+    for reason, count in reasons.most_common():
         terminal.write_line(f"{count:5} {reason}")
-    unexplained = sorted(name for name, reason in failed.items() if not reason)
-    for name in unexplained:
-        terminal.write_line(f"UNEXPLAINED {name}")
-    share = passed / max(passed + len(failed), 1)
-    terminal.write_line(f"{passed} of {passed + len(failed)} passed: {share:.1%}")
-    session.exitstatus = int(bool(unexplained) or share < LEAST_SHARE)
+    changes = [f"NOW FAILS {name}" for name in sorted(failed) if not _pattern(name)]
+    changes += [f"NOW PASSES {name}" for name in sorted(passed) if _pattern(name)]
+    for line in changes:
+        terminal.write_line(line)
+    terminal.write_line(f"{len(passed)} passed, {len(failed)} did not, {len(changes)} changed.")
+    session.exitstatus = int(bool(changes) or not passed)

@@ -29,6 +29,22 @@ class MixedPrecisionTest(chex.TestCase):
         CHECKS["mixed_precision"](build(mylib), self.variant)
 
 
+class UsersTest(mylib.testing.TransformationTestCase):
+    def transformation(self):
+        return mylib.chain(mylib.clip_by_global_norm(1.0), mylib.adamw(0.1, weight_decay=0.1))
+
+
+def test_a_users_case_fails_where_its_transformation_does():
+    class Careless(mylib.testing.TransformationTestCase):
+        skip = "empty_trees"
+
+        def transformation(self):
+            return mylib.stateless(lambda updates, params: mylib.tree.ones_like(updates))
+
+    assert not Careless("test_check_coming_to_rest").run().wasSuccessful()
+    assert Careless("test_check_empty_trees").run().skipped
+
+
 def test_every_public_transformation_has_a_case():
     public = {
         function.__code__

@@ -14,11 +14,12 @@ NAMESPACES = (
     *("", "contrib", "losses", "schedules", "projections", "tree", "tree_utils", "transforms"),
     *("assignment", "perturbations", "microbatching"),
 )
-DEPRECATED = {
-    *("optimistic_adam", "convex_kl_divergence", "inject_stateful_hyperparams"),
-    "InjectHyperparamsState",
+# Keyword arguments that Optax lacks, with their defaults.
+ADDED = {
+    "centralize": {"axis": None},
+    "clip_by_global_norm": {"axis_name": None},
+    "global_norm": {"axis_name": None},
 }
-AXIS_NAME = ("axis_name", inspect.Parameter.KEYWORD_ONLY, None)
 
 
 def namespace(library, name):
@@ -29,7 +30,7 @@ def public_names():
     for place in NAMESPACES:
         module = namespace(optax, place)
         # Those in `_deprecations` warn when they are used.
-        left_out = DEPRECATED | set(vars(module).get("_deprecations", ()))
+        left_out = set(vars(module).get("_deprecations", ()))
         for name, value in vars(module).items():
             if not (name[0] == "_" or name in left_out or isinstance(value, types.ModuleType)):
                 yield pytest.param(place, name, id=f"{place}.{name}".lstrip("."))
@@ -75,7 +76,7 @@ def test_the_name_is_there_with_its_signature(place, name):
             if method[0] != "_":
                 assert parameters(getattr(ours, method)) == parameters(function)
     elif inspect.isfunction(inspect.unwrap(theirs)) or isinstance(theirs, functools.partial):
-        added = [AXIS_NAME] if name in ("clip_by_global_norm", "global_norm") else []
+        added = [(n, inspect.Parameter.KEYWORD_ONLY, x) for n, x in ADDED.get(name, {}).items()]
         assert parameters(ours) == parameters(theirs) + added
 
 

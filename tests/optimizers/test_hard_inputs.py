@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import mylib
 from tests.optimizers import references
-from tests.support import precise, updates_for
+from tests.support import precise, train, updates_for
 
 
 def test_adam_forgets_old_gradients_in_bfloat16():
@@ -127,3 +127,13 @@ def test_the_step_count_stops_short_of_wrapping():
 def test_the_norm_of_a_constant_survives_the_compiler(size):
     length = jax.jit(lambda: mylib.tree.norm([jnp.full(4, size)]))()
     np.testing.assert_allclose(length, 2 * size, 1e-6)
+
+
+def test_adadelta_needs_a_learning_rate():
+    with pytest.raises(ValueError, match="would climb"):
+        mylib.adadelta()
+
+
+def test_schedule_free_warms_up_from_its_first_step():
+    tx = mylib.contrib.schedule_free_sgd(1, warmup_steps=2)
+    assert_allclose(train(tx, 0.0, [1.0] * 3)[2], [-0.5, -0.82, -0.58], atol=5e-3)

@@ -20,7 +20,7 @@ def rms(x):
 DEFINITIONS = {
     "clip_by_block_rms": ((0.5,), lambda g, p: g * min(1, 0.5 / rms(g))),
     "normalize_by_update_norm": ((2.0, 0.0), lambda g, p: 2 * g / norm(g)),
-    "centralize": ((), lambda g, p: g - g.mean(1, keepdims=True)),
+    "centralize": ((), lambda g, p: g - g.mean(0, keepdims=True)),
     "adaptive_grad_clip": (
         (0.5, 0.0),
         lambda g, p: g * np.minimum(1, 0.5 * norm(p, axis=0) / norm(g, axis=0)),
@@ -120,8 +120,21 @@ def test_an_average_of_half_precision_reaches_its_limit():
 
 
 def test_centralizing_does_not_overflow():
-    grad = np.tile(np.float32([1e37, 3e37]), (2, 50))
+    grad = np.tile(np.float32([[1e37], [3e37]]), (50, 2))
     assert_close(mylib.centralize().update(grad, ())[0], grad - 2e37)
+
+
+def test_centralizing_removes_the_mean_over_each_layers_inputs():
+    shapes = {"last": (3, 1), "first": (1, 3), "conv": (3, 3, 2, 4), "scan": (2, 5, 4)}
+    grads = {name: {"kernel": normal(shape)} for name, shape in shapes.items()}
+    grads["scan"]["bias"] = normal((2, 4))
+    updates = mylib.centralize().update(grads, ())[0]
+    for name, inputs in {"last": 0, "first": None, "conv": (0, 1, 2), "scan": 1}.items():
+        g = grads[name]["kernel"]
+        assert_close(
+            updates[name]["kernel"], g if inputs is None else g - g.mean(inputs, keepdims=True)
+        )
+    assert_close(updates["scan"]["bias"], grads["scan"]["bias"])
 
 
 def test_constraints():

@@ -26,6 +26,7 @@ CASES = {
     "optimistic": lambda lib: pair(
         lib, lib.optimistic_adam_v2(0.1, beta=0.5), lib.optimistic_gradient_descent(0.1, 0.7, 0.4)
     ),
+    "optimistic_adam": lambda lib: lib.optimistic_adam(0.1, 0.05),
     "polyak_sgd": lambda lib: feeding(
         lib, lib.polyak_sgd(0.2, f_min=-1.0, eps=0.1), lambda grads, params: dict(value=2.0)
     ),

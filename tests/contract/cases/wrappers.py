@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+import mylib
 from tests.contract.cases.parts import is_matrix, schedule
 
 
@@ -23,6 +24,10 @@ def _functions(lib):
     # They hand their arguments on untouched, so the last member stands for the checks.
     double = lib.stateless_with_tree_map(lambda x, param: x + x)
     return lib.chain(lib.stateless(negate), double, lib.identity())
+
+
+def _by_rows(lib):
+    return lib.centralize(axis=1) if lib is mylib else lib.centralize()
 
 
 def _lookahead(lib):
@@ -52,7 +57,7 @@ CASES = {
         lib.scale(-0.05),
     ),
     "conditional": _conditional,
-    "ema": lambda lib: lib.chain(lib.zero_nans(), lib.centralize(), lib.ema(0.9)),
+    "ema": lambda lib: lib.chain(lib.zero_nans(), _by_rows(lib), lib.ema(0.9)),
     "flatten": lambda lib: lib.flatten(lib.trace(0.9)),
     "inject_hyperparams": lambda lib: lib.inject_hyperparams(lib.adamw, static_args="mask")(
         schedule, weight_decay=0.1, mask=is_matrix
