@@ -1,11 +1,13 @@
 """Naming the places of a tree, and lining one tree up with another."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jax.tree_util import KeyPath, PyTreeDef
 
+from mylib._core import dtypes
 from mylib._core.types import Tree
 
 Path: TypeAlias = tuple[Hashable, ...]
@@ -86,6 +88,22 @@ def align(
             f"{names[0]} and {names[1]} must have the same structure, but "
             f"{_difference(structure, flatten(tree)[1], names)}. {remedy}".rstrip()
         ) from error
+
+
+def require_shapes(
+    structure: PyTreeDef,
+    pairs: Iterable[tuple[int, Any, Any]],
+    names: tuple[str, str],
+    remedy: str = "Pass matching trees.",
+) -> None:
+    """Requires two arrays of one shape in each pair, which follows its index in `structure`."""
+    for index, first, second in pairs:
+        if not dtypes.is_array(second) or np.shape(first) != np.shape(second):
+            found = f"shape {np.shape(second)}" if dtypes.is_array(second) else "no array"
+            raise ValueError(
+                f"{names[0]} at {place(structure, index)} has shape {np.shape(first)}, but "
+                f"{names[1]} has {found} there. {remedy}"
+            )
 
 
 def _difference(first: PyTreeDef, second: PyTreeDef, names: tuple[str, str]) -> str:

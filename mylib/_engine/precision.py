@@ -87,20 +87,17 @@ def _partners(structure: PyTreeDef, params: Params, may_differ: bool) -> list[An
 
 
 def _require_match(structure: PyTreeDef, grads: list[Any], params: list[Any]) -> None:
-    for index, (grad, param) in enumerate(zip(grads, params, strict=True)):
-        if grad is None or param is None:
-            continue
-        if not dtypes.is_array(param):
-            problem = f"is an array, but params has a {type(param).__name__} there"
-            remedy = "Pass matching trees"
-        elif np.shape(grad) != np.shape(param):
-            problem = f"has shape {np.shape(grad)}, but the parameter has shape {np.shape(param)}"
-            remedy = "Pass the parameters that the gradient was taken for"
-        elif np.iscomplexobj(grad) and dtypes.is_inexact(param) and not np.iscomplexobj(param):
-            problem, remedy = "is complex, but the parameter is real", "Pass its real part"
-        else:
-            continue
-        raise ValueError(f"The gradient at {paths.place(structure, index)} {problem}. {remedy}.")
+    both = enumerate(zip(grads, params, strict=True))
+    pairs = [
+        (i, grad, param) for i, (grad, param) in both if grad is not None and param is not None
+    ]
+    paths.require_shapes(structure, pairs, ("The gradient", "params"))
+    for index, grad, param in pairs:
+        if np.iscomplexobj(grad) and dtypes.is_inexact(param) and not np.iscomplexobj(param):
+            raise ValueError(
+                f"The gradient at {paths.place(structure, index)} is complex, but the parameter is "
+                "real. Pass the gradient's real part."
+            )
 
 
 def _result_dtype(grad: Any, param: Any) -> np.dtype | None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
@@ -195,6 +194,10 @@ class _Plan:
         return self.rule.__name__.lstrip("_")
 
     @property
+    def gradient(self) -> str:
+        return f"{self.name}: the gradient"
+
+    @property
     def has_squares(self) -> bool:
         return any(form == "squares" for _, form in self.slots)
 
@@ -323,15 +326,9 @@ def _active_leaves(
         if form == "free":
             active = [i for i in active if leaves[i] is not None]
             continue
-        for i in active:
-            shape = getattr(leaves[i], "shape", None)
-            if shape != grads[i].shape:
-                found = "no array" if shape is None else f"shape {shape}"
-                raise ValueError(
-                    f"{plan.name}: the gradient at {paths.place(structure, i)} has shape "
-                    f"{grads[i].shape}, but state.{name} has {found} there. "
-                    f"Call init with the parameters that are being trained. {MIGRATE}"
-                )
+        pairs, names = ((i, grads[i], leaves[i]) for i in active), (plan.gradient, f"state.{name}")
+        remedy = f"Call init with the parameters that are being trained. {MIGRATE}"
+        paths.require_shapes(structure, pairs, names, remedy)
         active = [i for i in active if dtypes.is_inexact(leaves[i])]
     return active
 
@@ -356,23 +353,11 @@ def _beside(
     """The leaves of the parameters, or of an extra tree."""
     if tree is ...:
         return [None] * len(active)
-    leaves: list[Any] = [None] * structure.num_leaves
-    if tree is not None:
-        leaves = paths.align(structure, tree, names=("updates", name))
-    for i, grad in zip(active, grads, strict=True):
-        if leaves[i] is None:
-            missing = "params is None" if tree is None else f"{paths.place(structure, i)} is None"
-            call = "params" if name == "params" else f"params, {name}=..."
-            raise ValueError(
-                f"{plan.name} needs {'the parameters' if name == 'params' else name}, but "
-                f"{missing}. Call update(grads, state, {call})."
-            )
-        if jnp.shape(leaves[i]) != grad.shape:
-            raise ValueError(
-                f"{plan.name}: {name} has shape {jnp.shape(leaves[i])} at "
-                f"{paths.place(structure, i)}, but the gradient has shape {grad.shape}. "
-                "Pass matching trees."
-            )
+    if tree is None and active:
+        raise ValueError(f"{plan.name} needs the parameters. Call update(grads, state, params).")
+    leaves = paths.align(structure, tree, names=("updates", name)) if active else []
+    pairs = ((i, grad, leaves[i]) for i, grad in zip(active, grads, strict=True))
+    paths.require_shapes(structure, pairs, (plan.gradient, name))
     return [leaves[i] for i in active]
 
 

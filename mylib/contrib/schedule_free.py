@@ -180,6 +180,9 @@ def schedule_free_eval_params(state: OptState, params: Params) -> Params:
     leaves, structure = paths.flatten(params)
     for own in found:
         iterates = paths.align(structure, own.z, names=("params", "state.z"))
+        both = enumerate(zip(leaves, iterates, strict=True))
+        pairs = ((i, y, z) for i, (y, z) in both if dtypes.is_inexact(y) and dtypes.is_inexact(z))
+        paths.require_shapes(structure, pairs, ("params", "state.z"))
         leaves = [_average(y, z, own.b1) for y, z in zip(leaves, iterates, strict=True)]
     return structure.unflatten(leaves)
 
@@ -188,11 +191,6 @@ def _average(y: Any, z: Any, b1: jax.Array) -> Any:
     if not (dtypes.is_inexact(y) and dtypes.is_inexact(z)):
         return y
     y = jnp.asarray(y)
-    if y.shape != z.shape:
-        raise ValueError(
-            f"A parameter has shape {y.shape}, but state.z has {z.shape} there. "
-            "Pass the parameters that this state was trained with."
-        )
     wide, z, b1 = (jnp.asarray(x, dtypes.wide(y.dtype, z.dtype)) for x in (y, z, b1))
     return (wide + (1 - b1) / b1 * (wide - z)).astype(y.dtype)
 

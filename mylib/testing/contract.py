@@ -329,17 +329,18 @@ def pickling(tx: _Tx) -> None:
 
 @_check
 def coming_to_rest(tx: _Tx) -> None:
-    """Ten thousand steps after the last gradient, its steps are a thousandth of the largest."""
+    """Ten thousand steps after the last gradient, only weight decay moves the parameters."""
 
-    def step(carry: tuple[Params, OptState], size: jax.Array) -> tuple[Any, jax.Array]:
+    def step(carry: tuple[Params, OptState], size: jax.Array) -> tuple[Any, tuple]:
         updates, state = tx.update(tree.scale(size, random_tree(1)), carry[1], carry[0])
-        moved = apply_updates(carry[0], updates)
-        return (moved, state), sum(jnp.abs(x).sum() for x in jax.tree.leaves(updates))
+        outwards = jax.tree.map(lambda u, p: jnp.where(u * p < 0, 0, u), updates, carry[0])
+        sizes = tree.norm(updates, 1), tree.norm(outwards, 1)
+        return (apply_updates(carry[0], updates), state), sizes
 
     params = random_tree()
-    sizes = np.float32(0.01) * (np.arange(10_000) < 3)
-    steps = np.asarray(jax.lax.scan(step, (params, tx.init(params)), sizes)[1])
-    assert steps[-4:].max() <= 1e-3 * steps.max(), f"The last steps are {steps[-4:]}."
+    gradient_sizes = np.float32(0.01) * (np.arange(10_000) < 3)
+    steps, outwards = jax.lax.scan(step, (params, tx.init(params)), gradient_sizes)[1]
+    assert outwards[-4:].max() <= 1e-3 * steps.max(), f"The last steps are {outwards[-4:]}."
 
 
 @_check

@@ -183,13 +183,8 @@ def _combine(
     leaves, structure = paths.flatten(new)
     others = paths.align(structure, old, names=("new_tensors", "old_tensors"))
     pairs = {i: p for i, p in enumerate(zip(leaves, others, strict=True)) if takes_part(p[0])}
-    for i, (first, second) in pairs.items():
-        found = jnp.shape(second) if takes_part(second) else second
-        if found != jnp.shape(first):
-            raise ValueError(
-                f"At {paths.place(structure, i)}, new_tensors has shape {jnp.shape(first)} but "
-                f"old_tensors has {found}. Pass two versions of the same parameters."
-            )
+    triples = ((i, *pair) for i, pair in pairs.items())
+    paths.require_shapes(structure, triples, ("new_tensors", "old_tensors"))
     for i, value in zip(pairs, function(list(pairs.values())), strict=True):
         leaves[i] = value
     return structure.unflatten(leaves)

@@ -58,12 +58,7 @@ def vdot(tree_x: Tree, tree_y: Tree) -> jax.Array:
     xs, structure = paths.flatten(tree_x)
     ys = paths.align(structure, tree_y, names=("tree_x", "tree_y"))
     used = [i for i, x in enumerate(xs) if dtypes.is_numeric(x) and dtypes.is_numeric(ys[i])]
-    for i in used:
-        if jnp.shape(xs[i]) != jnp.shape(ys[i]):
-            raise ValueError(
-                f"vdot needs equal shapes, but at {paths.place(structure, i)} they are "
-                f"{jnp.shape(xs[i])} and {jnp.shape(ys[i])}."
-            )
+    paths.require_shapes(structure, ((i, xs[i], ys[i]) for i in used), ("tree_x", "tree_y"))
     return _vdot([xs[i] for i in used], [ys[i] for i in used])
 
 

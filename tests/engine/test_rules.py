@@ -209,8 +209,11 @@ def test_a_rule_gets_every_kind_of_state_and_of_extra_argument():
     [
         (dict(value=1.0), "needs the extra argument other"),
         (dict(value=1.0, other={"v": jnp.ones(2)}), "only other has 'v'"),
-        (dict(value=1.0, other={"w": None}), "needs other, but 'w' is None"),
-        (dict(value=1.0, other={"w": jnp.ones((2, 1))}), r"other has shape \(2, 1\) at 'w'"),
+        (dict(value=1.0, other={"w": None}), r"'w' has shape \(2,\), but other has no array"),
+        (
+            dict(value=1.0, other={"w": jnp.ones((2, 1))}),
+            r"'w' has shape .* other has shape \(2, 1\)",
+        ),
     ],
 )
 def test_bad_extra_arguments_are_refused(extra, message):

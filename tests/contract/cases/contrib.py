@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.contract.cases.parts import by_rank, feeding, is_matrix, schedule
+from tests.contract.cases.parts import NOISY, by_rank, feeding, is_matrix, schedule
 
 
 def _is_float(leaf):
@@ -102,7 +102,7 @@ CASES = {
 
 EXEMPT = {
     "acprop": {"optax_values": "Optax centres on the previous average, unlike the paper."},
-    "differentially_private_aggregate": {"complex_phase": "The noise has a phase of its own."},
+    "differentially_private_aggregate": NOISY,
     "galore": {
         "meta_gradient": "The subspace is taken as constant.",
         "optax_layout": "Orbax refuses the empty arrays that Optax has for no projector.",

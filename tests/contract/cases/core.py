@@ -1,7 +1,7 @@
 """The transformations that the others are built from."""
 
 import mylib
-from tests.contract.cases.parts import by_rank, is_matrix, schedule
+from tests.contract.cases.parts import NOISY, by_rank, is_matrix, schedule
 
 
 def _groups(lib):
@@ -47,6 +47,7 @@ CASES = {
 }
 
 EXEMPT = {
-    "add_noise": {"complex_phase": "The noise has a phase of its own."},
-    "noisy_sgd": {"complex_phase": "The noise has a phase of its own."},
+    "add_decayed_weights": {"coming_to_rest": "With no minus sign after it, it is a growth."},
+    "add_noise": NOISY,
+    "noisy_sgd": NOISY,
 }

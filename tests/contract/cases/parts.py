@@ -1,6 +1,8 @@
 """What the cases are built from."""
 
 import jax
+
+NOISY = {"complex_phase": "The noise has a phase of its own.", "coming_to_rest": "It never stops."}
 import jax.numpy as jnp
 
 

@@ -70,5 +70,6 @@ CASES = {
 }
 
 EXEMPT = {
+    "lookahead": {"coming_to_rest": "This case keeps the slow weights out of reach."},
     "keep_params_nonnegative": {"complex_phase": "It bounds the real part."},
 }
