@@ -113,7 +113,10 @@ def views_of(params: Params, routing: Routing | None) -> tuple[View, ...]:
 
 
 def input_axes(params: Params) -> dict[str, tuple[int, ...]]:
-    """By name, the inputs of each weight whose layout the default routing finds, heads included."""
+    """By name, the inputs of each weight whose layout the default routing finds, heads included.
+
+    A bias or a gain, which may have several axes if it is stacked, has none.
+    """
     return _input_axes(*signature(params))
 
 
@@ -121,4 +124,5 @@ def input_axes(params: Params) -> dict[str, tuple[int, ...]]:
 def _input_axes(structure: PyTreeDef, types: tuple) -> dict[str, tuple[int, ...]]:
     reading = default.read(structure.unflatten(types))
     layers = (name for name, role in reading.roles.items() if role.name in ("matrix", "head"))
-    return {name: reading.layouts[name].axes.inputs for name in layers if name in reading.layouts}
+    known = {x: reading.layouts[x].axes.inputs for x in layers if x in reading.layouts}
+    return known | dict.fromkeys(reading.per_feature, ())

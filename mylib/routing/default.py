@@ -24,12 +24,14 @@ class Reading(NamedTuple):
       roles: The role of each parameter by name. A matrix whose axes are open has none.
       layouts: The axes of any weight that shows them, in case `routing` calls it a matrix.
       embeddings: The tables, and parameters that are added like a table's rows.
+      per_feature: The biases and the gains.
       has_own_head: Whether a head has the size of the largest table, so that the two are not tied.
     """
 
     roles: dict[str, Role]
     layouts: dict[str, Layout]
     embeddings: set[str]
+    per_feature: set[str]
     has_own_head: bool
 
 
@@ -85,6 +87,7 @@ def read(params: Params, known_heads: Collection[str] = ()) -> Reading:
         {leaf.name: role for leaf, role in roles.items()},
         {leaf.name: layout for leaf, layout in layouts.items() if layout},
         {leaf.name for leaf in ([unnamed] if unnamed else tables)},
+        {leaf.name for leaf in model.per_feature},
         has_own_head and not unnamed,
     )
 

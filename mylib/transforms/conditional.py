@@ -15,7 +15,6 @@ from mylib._core.types import (
     GradientTransformationExtraArgs,
     OptState,
     Params,
-    Tree,
     Updates,
 )
 from mylib._engine import Extra, counter, shared, wrapper
@@ -152,33 +151,16 @@ def _apply_if_finite(
         leaves, state.notfinite_count, state.total_notfinite, patience
     )
     old = state.inner_state
-    # XLA stores the updates of a branch, and copies the float state that a selection chooses from.
-    if isinstance(accept, jax.core.Tracer) and 2 * _floats_in(old) < _floats_in(updates):
-        result, new = inner(_unless_skipped(accept, updates), old, params, **extra)
+    is_8_bit = any(getattr(x, "dtype", None) in (jnp.int8, jnp.uint8) for x in jax.tree.leaves(old))
+    # XLA stores the updates of a branch. A selection stores nothing, but has float state copied.
+    if is_8_bit and isinstance(accept, jax.core.Tracer):
+        result, new = inner(updates, old, params, **extra)
         result = jax.tree.map(lambda x: jnp.where(accept, x, np.zeros((), x.dtype)), result)
         new = jax.tree.map(functools.partial(jnp.where, accept), new, old)
     else:
         run = functools.partial(inner, updates, old, params, **extra)
         result, new = either(accept, old, run, lambda: (no_updates(updates), old))
     return result, type(state)(in_a_row, is_finite, total, new)
-
-
-def _floats_in(tree: Tree) -> int:
-    return sum(np.size(x) for x in jax.tree.leaves(tree) if dtypes.is_inexact(x))
-
-
-@jax.custom_jvp
-def _unless_skipped(accept: jax.Array, grads: Updates) -> Updates:
-    """`grads`. Under a derivative, which a discarded NaN would reach, skipped ones are zeros."""
-    return grads
-
-
-@_unless_skipped.defjvp
-def _unless_skipped_jvp(primals: tuple, tangents: tuple) -> tuple[Updates, Updates]:
-    def screened(x: jax.Array) -> jax.Array:
-        return jnp.where(primals[0], x, 0) if dtypes.is_inexact(x) else x
-
-    return jax.tree.map(screened, (primals[1], tangents[1]))
 
 
 @functools.partial(jax.jit, inline=True)

@@ -19,6 +19,8 @@ ADDED = {
     "centralize": {"axis": None},
     "clip_by_global_norm": {"axis_name": None},
     "global_norm": {"axis_name": None},
+    "scale_by_zoom_linesearch": {"interpolation": "values"},
+    "softmax_cross_entropy_with_integer_labels": {"label_smoothing": None},
 }
 
 

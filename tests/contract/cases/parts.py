@@ -1,9 +1,9 @@
 """What the cases are built from."""
 
 import jax
+import jax.numpy as jnp
 
 NOISY = {"complex_phase": "The noise has a phase of its own.", "coming_to_rest": "It never stops."}
-import jax.numpy as jnp
 
 
 def schedule(step):
