@@ -60,16 +60,26 @@ class TransformUpdateExtraArgsFn(Protocol):
     ) -> tuple[Updates, OptState]: ...
 
 
-try:
-    # NumPyro, GPJax and Optax's own wrappers accept only instances of Optax's classes.
-    from optax import (
-        EmptyState,
-        GradientTransformation,
-        GradientTransformationExtraArgs,
-        MaskedNode,
-    )
-except ImportError:
-    if not TYPE_CHECKING:
+# NumPyro, GPJax and Optax's own wrappers accept only instances of Optax's classes.
+if TYPE_CHECKING:
+    import optax
+    from optax import EmptyState, GradientTransformation, MaskedNode
+
+    class GradientTransformationExtraArgs(optax.GradientTransformationExtraArgs):
+        """Optax declares a state to be a tree of arrays, whose fields a checker would not find."""
+
+        init: TransformInitFn
+        update: TransformUpdateExtraArgsFn
+
+else:
+    try:
+        from optax import (
+            EmptyState,
+            GradientTransformation,
+            GradientTransformationExtraArgs,
+            MaskedNode,
+        )
+    except ImportError:
 
         class GradientTransformation(NamedTuple):
             """A pair of pure functions: `init(params)` and `update(updates, state, params)`."""

@@ -112,8 +112,8 @@ def _compiled(
     extra: Extra,
     is_outermost: bool,
 ) -> tuple[Updates, OptState]:
-    def run(update: Update, grads: Updates, state: OptState, *rest: Any) -> Any:
-        return _run(_scheduled(update, state), grads, state, *rest, is_compiled=True)
+    def run(update: Update, grads: Updates, state: OptState, params: Params, extra: Extra) -> Any:
+        return _run(_scheduled(update, state), grads, state, params, extra, is_compiled=True)
 
     wide, finish = precision.enter(grads, params, False, update.plan.rounds)
     updates, state = meshes.with_auto_axes(

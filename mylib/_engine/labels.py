@@ -90,7 +90,7 @@ def group(name: str, labels: MaskOrFn, tree: Tree, allowed: tuple[Hashable, ...]
     tree_structure: Any = jax.tree.structure(tree)
     if tree_structure.num_leaves == 0:
         return Grouping(jax.tree.structure(0), (None,))
-    known = constant(name, labels(tree) if _is_function(labels) else labels)
+    known: Any = constant(name, labels(tree) if _is_function(labels) else labels)
     return _group(name, known.structure, known.values, tree_structure, allowed)
 
 

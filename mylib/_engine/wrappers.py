@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import checks, dtypes
+from mylib._core import checks, dtypes, paths
 from mylib._core.types import (
     EmptyState,
     GradientTransformation,
@@ -17,6 +17,7 @@ from mylib._core.types import (
     OptState,
     Params,
     ScalarOrSchedule,
+    TransformInitFn,
     Tree,
     Updates,
 )
@@ -127,7 +128,7 @@ def is_transformation(node: Any) -> bool:
     return hasattr(node, "init") and hasattr(node, "update") and not callable(node)
 
 
-def member(tx: GradientTransformation) -> Any:
+def member(tx: Any) -> Any:
     """`tx` with an `Update`, which one from another library gets by being wrapped."""
     if hasattr(tx, "gradient_transformation"):  # As `MultiSteps` has.
         tx = tx.gradient_transformation()
@@ -187,16 +188,18 @@ def _foreign(
     return updates, in_dtypes_of(state, new_state)
 
 
-def _initializer(state: Tree) -> Callable[[Params], OptState]:
-    parts, structure = jax.tree.flatten(
-        state, is_leaf=lambda x: is_transformation(x) or hasattr(x, "create") or callable(x)
+def _initializer(state: Tree) -> TransformInitFn:
+    parts, structure = paths.flatten(
+        state, keep=lambda x: is_transformation(x) or hasattr(x, "create") or callable(x)
     )
     parts = [member(x).init if is_transformation(x) else x for x in parts]
     for part in parts:
         checks.function(**{"A part of state that is no slot": getattr(part, "create", part)})
 
     def init(params: Params) -> OptState:
-        return structure.unflatten(getattr(part, "create", part)(params) for part in parts)
+        return structure.unflatten(
+            x.create(params) if hasattr(x, "create") else x(params) for x in parts
+        )
 
     return init
 

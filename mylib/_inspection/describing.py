@@ -51,7 +51,7 @@ def describe(
     conv_{0..1}/kernel  (3, 3, 8, 8)  matrix  bias        momentum, muon          72 x 8             4,608
     (shared)                                                                                             4
     Total               1,168                             4.06 bytes a parameter                     4,740
-    """
+    """  # noqa: E501
     checks.transformation("tx", tx)
     index, leaves, _ = paths.flatten_by_name(params)
     shapes = {name: _shape(leaves[i]) for name, i in index.items() if dtypes.is_array(leaves[i])}

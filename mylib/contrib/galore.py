@@ -131,7 +131,9 @@ def scale_by_galore(
         return structure.unflatten(to and _zeros(x, to.basis_shape) for x, to in pairs)
 
     state = GaLoreState(counter(), first_base_state, first_bases)  # type: ignore[arg-type]
-    settings = dict(base=base, axes=axes, rank=int(rank), gap=1.0 * update_proj_gap, scale=scale)
+    settings: dict[str, Any] = dict(
+        base=base, axes=axes, rank=int(rank), gap=1.0 * update_proj_gap, scale=scale
+    )
     return wrapper(_scale_by_galore, state, kind="rule", compiled=True, **settings)
 
 

@@ -97,7 +97,8 @@ def _differentially_private_aggregate(
 def _noisy_mean(
     examples: Updates, stored: jax.Array, limit: Scalar, multiplier: Scalar, generator: str
 ) -> tuple[Updates, jax.Array]:
-    sums, structure = jax.tree.flatten(per_example_global_norm_clip(examples, limit)[0])
+    totals = per_example_global_norm_clip(examples, limit)[0]
+    sums = jax.tree.leaves(totals)
     active = [i for i, x in enumerate(jax.tree.leaves(examples)) if dtypes.is_inexact(x)]
     is_raw = dtypes.is_numeric(stored)
     key = jax.random.wrap_key_data(stored, impl=generator) if is_raw else stored
@@ -107,7 +108,8 @@ def _noisy_mean(
     means = each(_perturbed, [sums[i] for i in active], keys, deviation=deviation, share=share)
     for i, mean in zip(active, means, strict=True):
         sums[i] = mean
-    return structure.unflatten(sums), jax.random.key_data(kept) if is_raw else kept
+    kept = jax.random.key_data(kept) if is_raw else kept
+    return jax.tree.unflatten(jax.tree.structure(totals), sums), kept
 
 
 def _perturbed(

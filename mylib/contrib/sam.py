@@ -91,7 +91,7 @@ def sam(
     )
     cache = None if opaque_mode else origin["cache"]
     state = SAMState(shared(0, jnp.int32), optimizer, adv_optimizer, cache)  # type: ignore[arg-type]
-    settings = dict(parts=parts, period=sync_period, axis_name=batch_axis_name)
+    settings: dict[str, Any] = dict(parts=parts, period=sync_period, axis_name=batch_axis_name)
     return wrapper(_whole_period if opaque_mode else _one_step, state, name="sam", **settings)
 
 

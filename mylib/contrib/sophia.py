@@ -212,7 +212,9 @@ def sophia(
         limit=limit,
         report_every=print_win_rate_every_n_steps if verbose else None,
     )
-    members = dict(estimator=hessian_diagonal_fn, averaging=averaging, direction=direction)
+    members: dict[str, Any] = dict(
+        estimator=hessian_diagonal_fn, averaging=averaging, direction=direction
+    )
     return chain(
         wrapper(_refresh_and_step, direction, name="sophia", interval=update_interval, **members),
         add_decayed_weights(weight_decay, weight_decay_mask),

@@ -77,7 +77,7 @@ def _read(structure: PyTreeDef, types: tuple, label: str) -> tuple[Parts, tuple,
     places = _by_name(moments[REST])
     _require_same_parameters(_by_name(updates), places)
     # A rule without momentum has what the other parts left.
-    left = {name: label for name, node in places.items() if isinstance(node, MaskedNode)}
+    left = {name: label for name, node in places.items() if isinstance(node, MaskedNode)}  # type: ignore[misc]
     keys = (left if moments[label] is None else {}) | {
         name: key
         for key, moment in moments.items()

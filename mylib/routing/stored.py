@@ -35,7 +35,7 @@ def gap_with(inputs: tuple[int, ...], outputs: tuple[int, ...]) -> MaskedNode:
 
 def has_record(node: Any) -> bool:
     """Whether a node is from `gap_with`. Its attribute `axes` is then the record."""
-    return isinstance(node, MaskedNode) and hasattr(node, "axes")
+    return isinstance(node, MaskedNode) and hasattr(node, "axes")  # type: ignore[misc]
 
 
 @functools.cache

@@ -34,7 +34,8 @@ def _polynomial(
 ) -> jax.Array:
     done, left = progress(count, jnp.maximum(begin, 0), jnp.where(length > 0, length, 1))
     # With no transition it holds its start, unless that would keep a warm-up at 0 for ever.
-    held = jnp.where(start == 0, *floats(jnp.where(as_step(count) < begin, 0, end), start))
+    first, last = floats(start, end)
+    held = jnp.where((first == 0) & (as_step(count) >= begin), last, first)
     return jnp.where(length > 0, blend(start, end, left, done, power), held)
 
 

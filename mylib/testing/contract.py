@@ -308,7 +308,9 @@ def large_leaves(tx: _Tx, variant: _Variant = jax.jit) -> None:
 def any_chain(tx: _Tx, variant: _Variant = _as_it_is) -> None:
     """Members that change nothing do not, even where rounding between them would leave zeros."""
     untouched = stateless(lambda updates, params: updates)
-    foreign = GradientTransformation(lambda params: (), lambda updates, state, _: (updates, state))
+    foreign = GradientTransformation(
+        lambda params: (), lambda updates, state, params=None: (updates, state)
+    )
     shrink, grow = scale(2.0**-30), scale(2.0**30)
     longer = chain(shrink, untouched, foreign, grow, tx, snapshot("size", tree.size))
     params, grads = random_tree(0, jnp.float16), _gradients(jnp.float16)
@@ -331,7 +333,7 @@ def pickling(tx: _Tx) -> None:
 def coming_to_rest(tx: _Tx) -> None:
     """Ten thousand steps after the last gradient, only weight decay moves the parameters."""
 
-    def step(carry: tuple[Params, OptState], size: jax.Array) -> tuple[Any, tuple]:
+    def step(carry: tuple[Params, OptState], size: Any) -> tuple[Any, tuple]:
         updates, state = tx.update(tree.scale(size, random_tree(1)), carry[1], carry[0])
         outwards = jax.tree.map(lambda u, p: jnp.where(u * p < 0, 0, u), updates, carry[0])
         sizes = tree.norm(updates, 1), tree.norm(outwards, 1)

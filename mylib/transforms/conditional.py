@@ -84,7 +84,9 @@ def _conditionally(
     checks.transformation("inner", inner)
     checks.function(should_transform_fn=decide)
     state = state_type(step=counter(), inner_state=inner)
-    settings = dict(inner=inner, decide=decide, masks=masks, sees_extra=bool(forward_extra_args))
+    settings: dict[str, Any] = dict(
+        inner=inner, decide=decide, masks=masks, sees_extra=bool(forward_extra_args)
+    )
     return wrapper(_conditional, state, kind="forwards", **settings)
 
 

@@ -175,7 +175,7 @@ class MultiSteps:
         """The same as a pair of functions, which a chain can compile with its other members."""
         if type(self).update is MultiSteps.update:
             return self._tx
-        return GradientTransformationExtraArgs(self.init, self.update)
+        return GradientTransformationExtraArgs(self.init, self.update)  # type: ignore[arg-type]
 
 
 def _step(
@@ -191,7 +191,7 @@ def _step(
 ) -> tuple[Updates, MultiStepsState]:
     k = k(state.gradient_step) if callable(k) else k
     checks.scalar("every_k_schedule", k)
-    verdict = should_skip and should_skip(widened(updates), state.gradient_step, params)
+    verdict = should_skip(widened(updates), state.gradient_step, params) if should_skip else None
     window = _Window(state.mini_step, state.acc_grads)
     is_last = state.mini_step >= k - 1
     if verdict is not None:
