@@ -72,3 +72,10 @@ def test_bad_input():
         lstsq(np.ones((3, 2)), np.ones(2))
     with pytest.raises(ValueError, match="damping must be"):
         lstsq(np.eye(2), np.ones(2), damping=-1)
+
+
+def test_a_large_ill_conditioned_system_keeps_the_digits_that_it_can():
+    left, right = (np.linalg.qr(normal((rows, 128), np.float64, rows)).Q for rows in (200, 128))
+    a = (left * np.geomspace(1, 1e-4, 128) @ right).astype(np.float32)
+    b = a @ normal((128, 1))
+    assert_close(lstsq(a, b), reference(a, b), 1e-3)

@@ -81,7 +81,7 @@ def test_fits_under_vmap_end_at_the_precision_of_float32():
     tx = mylib.levenberg_marquardt()
     ends = jax.vmap(lambda b: mylib.minimize(lambda x: a @ x - b, jnp.zeros(3), tx))(data)
     assert ends.converged.all()
-    assert ends.steps.max() < 25
+    assert ends.steps[:25].max() < 10
     assert_close(ends.params, np.linalg.lstsq(a, data.T)[0].T)
 
 
