@@ -14,7 +14,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from mylib._core import meshes
-from mylib._core.types import OptState, Params, Updates
+from mylib._core.types import OptState, Params, TransformUpdateExtraArgsFn, Updates
 from mylib._engine import hyperparameters, precision
 from mylib._engine.layout import Layout
 
@@ -40,6 +40,7 @@ class Plan:
     reshapes: bool
     rounds: bool
     alters: bool
+    names: frozenset[str]
 
 
 @functools.partial(
@@ -47,7 +48,7 @@ class Plan:
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Update:
-    """An `update` function that is also a pytree, whose leaves are its hyperparameters."""
+    """What an `update` function runs: a pytree, whose leaves are its hyperparameters."""
 
     plan: Plan
     variables: tuple[Any, ...]  # Numbers, members and the user's functions.
@@ -75,6 +76,28 @@ class Update:
 
     def __repr__(self) -> str:
         return f"<the update of {self.plan.layout.owner}>"
+
+
+def as_function(whole: Update) -> TransformUpdateExtraArgsFn:
+    """A plain closure, which Optimistix opens, and NNX, which refuses arrays here, does not."""
+
+    def update(
+        updates: Updates, state: OptState, params: Params = None, **extra_args: Any
+    ) -> tuple[Updates, OptState]:
+        return whole(updates, state, params, **extra_args)
+
+    return update
+
+
+def inside(function: Any) -> Update | None:
+    """The inverse of `as_function`, or None for a function from elsewhere."""
+    # Not an attribute, which `functools.wraps` would copy to a function that does something else.
+    if getattr(function, "__code__", None) == _CODE:
+        return function.__closure__[0].cell_contents
+    return function if isinstance(function, Update) else None
+
+
+_CODE = as_function(None).__code__  # type: ignore[arg-type, attr-defined]
 
 
 def _dispatch(

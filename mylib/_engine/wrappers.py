@@ -22,7 +22,7 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import hyperparameters, precision
-from mylib._engine.execution import Extra, Kind, Plan, Step, Update
+from mylib._engine.execution import Extra, Kind, Plan, Step, Update, as_function, inside
 from mylib._engine.layout import layout_of
 
 _KINDS = ("changes", "forwards", "reshapes", "rounds")
@@ -111,8 +111,10 @@ def wrapper(
         reshapes=kind == "reshapes" or any(plan.reshapes for plan in members),
         rounds=kind == "rounds" or any(plan.rounds for plan in members),
         alters=kind != "forwards" or any(plan.alters for plan in members),
+        names=frozenset([name]).union(*(plan.names for plan in members)),
     )
-    return GradientTransformationExtraArgs(_initializer(state), Update(plan, variables, hyper))
+    update = as_function(Update(plan, variables, hyper))
+    return GradientTransformationExtraArgs(_initializer(state), update)
 
 
 def misplaced_rounding(name: str) -> ValueError:
@@ -129,11 +131,11 @@ def is_transformation(node: Any) -> bool:
 
 
 def member(tx: Any) -> Any:
-    """`tx` with an `Update`, which one from another library gets by being wrapped."""
+    """`tx` with its `Update` bare, which one from another library gets by being wrapped."""
     if hasattr(tx, "gradient_transformation"):  # As `MultiSteps` has.
         tx = tx.gradient_transformation()
-    if isinstance(tx.update, Update):
-        return tx
+    if update := inside(tx.update):
+        return GradientTransformationExtraArgs(tx.init, update)
 
     def init(params: Params) -> OptState:
         state = tx.init(params)
@@ -145,7 +147,9 @@ def member(tx: Any) -> Any:
         wide = tx.init(precision.widened(params))
         return wide if structure == jax.tree.structure(wide) else tx.init(params)
 
-    return wrapper(_foreign, init, name="A transformation", kind="reshapes", update=tx.update)
+    return member(
+        wrapper(_foreign, init, name="A transformation", kind="reshapes", update=tx.update)
+    )
 
 
 def call(

@@ -11,7 +11,7 @@ from mylib._core.types import (
     Updates,
 )
 from mylib._engine import Extra, wrapper
-from mylib._engine.execution import Step
+from mylib._engine.execution import Step, as_function
 from mylib._engine.wrappers import member, misplaced_rounding
 
 
@@ -58,7 +58,8 @@ def named_chain(*args: tuple[str, GradientTransformation]) -> GradientTransforma
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     """Lets another library's transformation be called with extra arguments that it ignores."""
     checks.transformation("tx", tx)
-    return GradientTransformationExtraArgs(*member(tx))
+    init, update = member(tx)
+    return GradientTransformationExtraArgs(init, as_function(update))
 
 
 def _members(given: Iterable[GradientTransformation]) -> tuple[GradientTransformation, ...]:

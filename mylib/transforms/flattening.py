@@ -20,6 +20,8 @@ from mylib._engine import Extra, wrapper
 from mylib._engine.execution import Step
 from mylib._engine.wrappers import member
 
+_NEED_MATRICES = {"A matrix optimizer", "centralize", "hyperball", "on_stiefel", "scale_by_galore"}
+
 
 def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     """Runs `inner` on one vector that joins all the floating-point leaves.
@@ -28,13 +30,17 @@ def flatten(inner: GradientTransformation) -> GradientTransformationExtraArgs:
     such as taking its norm, it now does for the whole tree. A missing gradient counts as zero.
     """
     checks.transformation("inner", inner)
-    create = member(inner).init
+    create, update = member(inner)
+    if refused := update.plan.names & _NEED_MATRICES:
+        raise ValueError(
+            f"{min(refused)} would find no matrix in the one vector that flatten gives it. Leave "
+            "flatten out, or put it around the rule for the other parameters."
+        )
 
     def init(params: Params) -> OptState:
         return create(_join([x for x in jax.tree.leaves(params) if dtypes.is_inexact(x)]))
 
-    update = wrapper(_flatten, inner, inner=inner).update
-    return GradientTransformationExtraArgs(init, update)
+    return GradientTransformationExtraArgs(init, wrapper(_flatten, inner, inner=inner).update)
 
 
 def _flatten(

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import mylib
 from mylib import rules
+from mylib._engine.wrappers import member
 from tests.support import assert_close, normal, train, types, updates_for
 
 ADAM = mylib.adam(0.1)
@@ -85,7 +86,7 @@ def test_a_chain_with_our_own_schedule_is_one_compiled_call(caplog):
 
 def test_an_array_learning_rate_is_a_leaf():
     rate = jnp.array(0.25)
-    tx = jax.tree.map(lambda x: 2 * x if x is rate else x, mylib.sgd(rate))
+    tx = jax.tree.map(lambda x: 2 * x if x is rate else x, member(mylib.sgd(rate)))
     assert tx.update(1.0, tx.init(0.0))[0] == -0.5
 
 

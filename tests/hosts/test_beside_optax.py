@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
 
 import mylib
 from tests.support import assert_close, random_tree, train, types
@@ -89,3 +91,13 @@ def test_optaxs_per_example_and_paired_members_work_in_our_chain():
 )
 def test_deprecated_names_give_optaxs_results(use):
     assert_close(use(mylib, random_tree()), use(optax, random_tree()))
+
+
+def test_flax_takes_an_optimizer_whose_rate_is_an_array():
+    tx, model = mylib.sgd(jnp.array(0.5)), nnx.Dict(w=nnx.Param(jnp.ones(1)))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))(model, optimizer)
+    assert model.w[...] == 0.5
+    assert len(jax.tree.leaves(nnx.state(optimizer))) == 1
+    state = TrainState.create(apply_fn=None, params={"w": jnp.ones(1)}, tx=tx)
+    assert jax.jit(lambda s: s.apply_gradients(grads=s.params))(state).params["w"] == 0.5

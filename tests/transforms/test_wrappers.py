@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mylib
+from mylib._engine.wrappers import member
 from tests.support import assert_close, normal, precise, train, types, updates_for
 
 NAN, INF = np.nan, np.inf
@@ -95,7 +96,7 @@ def test_a_condition_may_branch_in_python_on_extra_arguments():
 
 @pytest.mark.parametrize("name", ["MultiSteps", "apply_if_finite"])
 def test_a_wrapper_that_calls_no_function_of_the_users_is_compiled_as_a_whole(name):
-    assert WRAPPERS[name](mylib.adam(0.1)).update.plan.compiles
+    assert member(WRAPPERS[name](mylib.adam(0.1))).update.plan.compiles
 
 
 @both_ways
