@@ -48,7 +48,7 @@ def temporaries() -> Results:
         ("8-bit, rounded", mylib.stochastically_rounded(mylib.quantized(muon), 0), jnp.bfloat16, 1),
         *((f"`{n}`", getattr(mylib, n)(1e-3), jnp.float32, 3) for n in ("soap", "kron", "shampoo")),
     ]
-    forms = {"12 separate": (12, False), "24 separate": (24, False), "24 scanned": (24, True)}
+    forms = {"24 separate": (24, False), "24 scanned": (24, True)}
     rows = []
     for name, tx, dtype, target in cases:
         found = [measure(tx, transformer(2048, *form, dtype)) for form in forms.values()]

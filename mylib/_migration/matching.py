@@ -146,8 +146,11 @@ class Migration:
         own = {field: saved.shared(field) for field in record.shared if is_alike}
         own = moments.saturated(saved.fields, own)
         for field, places in record.shared.items():
+            if field == "hyperparams" and all(map(self.past.like, self.target.records)):
+                # The optimizer is the same, but a later release may have given it more options.
+                places = {k: i for k, i in places.items() if k in own.get(field, {})}
             if self.target.fits(places, own.get(field, {})):
-                self.target.fill(places, own[field])
+                self.target.fill(places, own.get(field, {}))
             elif field in COUNTERS:
                 self.target.fill(places, {"": self.past.count(saved)})
             elif is_alike:

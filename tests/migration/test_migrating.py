@@ -152,6 +152,14 @@ def test_wrappers_and_masks_come_and_go_and_a_schedule_goes_on():
     assert_close((back[0].mu["b"], back[0].nu["c"]), (saved[0].mu["b"], saved[0].nu["c"]), 0.04)
 
 
+def test_injected_values_go_on_with_the_same_optimizer_only():
+    params = model("a")
+    adam, adamw, muon = map(mylib.inject_hyperparams, (mylib.adam, mylib.adamw, mylib.muon))
+    saved = adam(0.5).init(params)
+    rates = [mylib.migrate_state(saved, tx(2.0), params).hyperparams for tx in (adamw, muon)]
+    assert [own["learning_rate"] for own in rates] == [0.5, 2.0]
+
+
 def test_a_part_that_is_all_new_counts_from_zero():
     saved = trained(ADAM, "a", "b", "c")
     tx = mylib.partition({"old": ADAM, "new": ADAM}, {"a": "old", "d": "new"})
