@@ -60,7 +60,7 @@ class Target:
         self._structure: Any = jax.tree.structure(plain)
         self._codes: dict[int, tuple[np.ndarray, np.ndarray] | None] = {}
         self.records: list[Record] = []
-        self._positions = self._structure.unflatten(range(len(self.leaves)))
+        self._positions = jax.tree.unflatten(self._structure, range(len(self.leaves)))
         self._visit("", self._positions, None)
         self.records.sort(key=lambda record: in_natural_order(record.path))
 
