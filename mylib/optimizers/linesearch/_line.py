@@ -94,7 +94,7 @@ def report(has_failed: jax.Array, name: str, line: Line, step: jax.Array, info: 
 
 
 def line_search(
-    name: str, search: Callable[..., Any], state_type: Any, info_type: Any, *, keeps_grad: bool
+    name: str, search: Any, state_type: Any, info_type: Any, *, keeps_grad: bool
 ) -> GradientTransformationExtraArgs:
     """Makes a transformation of `search(line, last_step_size)`, a NamedTuple of its options.
 

@@ -24,6 +24,10 @@ def _with_residuals(lib, tx):
     return feeding(lib, tx, extra)
 
 
+def _is_tall(tree):
+    return jax.tree.map(lambda x: x.ndim == 2 and x.shape[0] >= x.shape[1], tree)
+
+
 CASES = {
     "bfgs": lambda lib: pair(
         lib, lib.bfgs(0.5, linesearch=None), lib.ssbroyden(0.5, linesearch=None)
@@ -31,7 +35,7 @@ CASES = {
     "lbfgsb": lambda lib: in_a_bowl(lib, lib.lbfgsb(-2.5, 2.5, memory_size=2)),
     "levenberg_marquardt": lambda lib: _with_residuals(lib, lib.levenberg_marquardt(0.5)),
     "on_simplex": lambda lib: lib.on_simplex(lib.sgd(0.1, momentum=0.9)),
-    "on_stiefel": lambda lib: lib.on_stiefel(lib.sgd(0.1, momentum=0.9)),
+    "on_stiefel": lambda lib: lib.on_stiefel(lib.sgd(0.1, momentum=0.9), _is_tall),
 }
 
 _TRIES = {"half_precision_values": "It evaluates the parameters as they will be rounded."}
@@ -40,6 +44,7 @@ _REAL = dict.fromkeys(["complex_leaves", "complex_phase"], "Complex numbers have
 _STAYS_POSITIVE = {"half_precision_values": "A share must not be lost when its update is rounded."}
 
 EXEMPT = {
+    "bfgs": {"large_leaves": "It refuses so many parameters."},
     "lbfgsb": _TRIES | _REAL,
     "levenberg_marquardt": _TRIES,
     "on_simplex": _STAYS_POSITIVE | _REAL,
