@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import jax
 
-from benchmarks import functions, linalg, matrix, report, transformations
+from benchmarks import functions, linalg, matrix, report, saving_memory, transformations
 from benchmarks.adamw import adamw
 from benchmarks.growth import growth
 from benchmarks.peak_memory import largest_model, peak_memory
@@ -21,9 +21,16 @@ SURFACE = transformations.transformations, functions.functions
 TARGETS = adamw, linalg.qr, linalg.reductions, linalg.einsum, matrix.muon, matrix.low_memory, growth
 # These train models, on data that `make corpus` installs.
 TRAINING = time_to_loss, matrix_loss, low_memory_loss
+MEMORY = (
+    temporaries,
+    saving_memory.eight_bit_temporaries,
+    saving_memory.fused_loss_memory,
+    saving_memory.fused_loss_time,
+    peak_memory,
+    largest_model,
+)
 SUITES: dict[str, Callable[..., report.Results]] = {
-    suite.__name__: suite
-    for suite in (*SURFACE, *TARGETS, *TRAINING, routing, temporaries, peak_memory, largest_model)
+    suite.__name__: suite for suite in (*SURFACE, *TARGETS, *TRAINING, *MEMORY, routing)
 }
 
 # Leave room on a GPU for torch.

@@ -65,5 +65,5 @@ def low_memory() -> Results:
             note = f"state {state:.2f} and temporaries {temporaries:.2f} bytes a parameter"
             times = timing.medians({"peer": peer, "mylib": step})
             yield Comparison(
-                "Beside float32 AdamW", f"{name}, width {size.width}", times, 0.67, note
+                "Beside float32 AdamW", f"{name}, width {size.width}", times, 0.5, note
             )

@@ -15,6 +15,7 @@ from mylib.losses._operands import times
 Loss: TypeAlias = Callable[[jax.Array, Tree, jax.Array], jax.Array]  # Of logits, options, labels.
 
 _FEWEST_LOGITS = 2**19  # In a chunk. For fewer, the loop would cost more than the cache saves.
+_FEW_LOGITS = 2**22  # In all. So many stay in a cache, where chunks would only cost time.
 _MOST_STRIPS = 16
 
 
@@ -43,11 +44,12 @@ def plan_for(
     width, classes = inputs.kernel.shape
     tokens, mesh = max(inputs.features.size // width, 1), meshes.mesh_of(inputs)
     devices = math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
-    if most is None and classes <= width:
-        most = tokens  # The logits are no larger than the features.
+    is_small = tokens * classes <= _FEW_LOGITS and classes <= max(4 * width, 1024)
+    if most is None and (is_small or classes <= width):
+        most = tokens  # Chunks would save nothing that matters beside the features.
     elif most is None:
         # Each chunk reads and writes the kernel's gradient, so a wide kernel needs more tokens.
-        each = min(max(128, width // 4, tokens // (16 * devices)), 1024)
+        each = min(max(128, width // 4, tokens // (32 * devices)), 1024)
         most = devices * max(each, _FEWEST_LOGITS // classes)
     chunks = math.ceil(tokens / most)
     size = min(devices * math.ceil(tokens / chunks / devices), int(most))
@@ -102,6 +104,8 @@ def _losses(plan: Plan, inputs: Inputs, labels: jax.Array) -> jax.Array:
 
 def _add_to_kernel(plan: Plan, total: jax.Array, x: jax.Array, slopes: jax.Array) -> jax.Array:
     """`total + x.T @ slopes`, by strips of rows, as XLA stores a product before it adds it."""
+    if plan.chunks == 1:
+        return total + _product(plan, "tf,tc->fc", x, slopes)
     rows = len(total) // plan.strips
     x = jax.lax.optimization_barrier(x.T)  # Stored, as a CPU's fastest product needs it.
 
@@ -160,12 +164,25 @@ def _forward(
     return times(weights, losses).sum(), (inputs, labels, (gradients, losses))
 
 
+def _delayed(dx: jax.Array) -> jax.Array:
+    """`dx`, after loops that never run, which let the kernel's update overtake the earlier layers.
+
+    A CPU would otherwise keep that kernel's gradient and update throughout their backward pass.
+    """
+    size = jnp.abs(jax.lax.stop_gradient(dx)[0, 0, 0])
+    for _ in range(8):
+        size = jax.lax.while_loop(lambda x: x < 0, jnp.negative, size)
+    return jnp.where(size < 0, 0, dx)
+
+
 def _backward(plan: Plan, saved: tuple, cotangent: jax.Array) -> tuple:
     inputs, labels, formed = saved
     if formed is None:
         gradients, d_weights = _losses_and_gradients(plan, inputs, labels, cotangent)[1], None
     else:
         gradients, d_weights = jax.tree.map(lambda x: cotangent * x, formed)
+    if plan.chunks > 1 and dtypes.is_half(inputs.kernel) and jax.default_backend() == "cpu":
+        gradients = gradients._replace(features=_delayed(gradients.features))
     return jax.tree.map(lambda dx, x: dx.astype(x.dtype), gradients, inputs), None, d_weights
 
 

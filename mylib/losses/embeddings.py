@@ -7,19 +7,29 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import checks
-from mylib._core.arrays import compiled, floats, nonzero, reciprocal
+from mylib._core.arrays import Restore, compiled, floats, nonzero, reciprocal
+from mylib._core.dtypes import widen
 from mylib._core.norms import length
 from mylib._core.types import Scalar
 from mylib.linalg import logsumexp_as, reduce_max
 from mylib.linalg._axes import Axes
 from mylib.linalg._exponentials import hide
 from mylib.linalg._matrices import matmul
-from mylib.losses._operands import Axis, mask_of, vectors
+from mylib.losses._operands import Axis, mask_of, unwidened, vectors
 from mylib.losses.binary import sigmoid_binary_cross_entropy
 
 
 def _direction(x: jax.Array, axes: Axes, least: Scalar = 0.0) -> jax.Array:
-    return x * reciprocal(jnp.maximum(length(x, axes), least))
+    return widen(x) * reciprocal(jnp.maximum(length(x, axes), least))
+
+
+def _cosines(
+    predictions: ArrayLike, targets: ArrayLike, epsilon: Scalar, axis: Axis, where: ArrayLike | None
+) -> tuple[jax.Array, Restore]:
+    arrays, axes, restore = vectors(axis, "", unwidened, predictions=predictions, targets=targets)
+    mask = mask_of(where, jnp.broadcast_shapes(*(x.shape for x in arrays)))
+    x, y = (_direction(hide(array, mask, 0), axes, epsilon**0.5) for array in arrays)
+    return jnp.sum(x * y, axes), restore
 
 
 @compiled("axis", epsilon=checks.non_negative)
@@ -40,10 +50,8 @@ def cosine_similarity(
       axis: The axis or axes of the vectors.
       where: False for entries to leave out.
     """
-    arrays, axes, restore = vectors(axis, predictions=predictions, targets=targets)
-    mask = mask_of(where, jnp.broadcast_shapes(*(x.shape for x in arrays)))
-    x, y = (_direction(hide(array, mask, 0), axes, epsilon**0.5) for array in arrays)
-    return restore(jnp.sum(x * y, axes))
+    cosines, restore = _cosines(predictions, targets, epsilon, axis, where)
+    return restore(cosines)
 
 
 @compiled("axis", epsilon=checks.non_negative)
@@ -56,8 +64,8 @@ def cosine_distance(
     where: ArrayLike | None = None,
 ) -> jax.Array:
     """`1 - cosine_similarity`."""
-    (x, y), restore = floats(predictions=predictions, targets=targets)
-    return restore(1 - cosine_similarity(x, y, epsilon=epsilon, axis=axis, where=where))
+    cosines, restore = _cosines(predictions, targets, epsilon, axis, where)
+    return restore(1 - cosines)
 
 
 @compiled(temperature=checks.positive)
@@ -104,11 +112,11 @@ def triplet_margin_loss(
     With `p` for `norm_degree`, which may be infinite, `d(x, y) = (sum(|x - y|**p) + eps)**(1 / p)`.
     """
     given = dict(anchors=anchors, positives=positives, negatives=negatives)
-    (anchor, positive, negative), axes, restore = vectors(axis, "", floats, **given)
+    (anchor, positive, negative), axes, restore = vectors(axis, "", unwidened, **given)
 
     def distance(other: jax.Array) -> jax.Array:
         if isinstance(norm_degree, float) and math.isinf(norm_degree):
-            return reduce_max(jnp.abs(anchor - other), axes, forward_mode=True)
+            return reduce_max(jnp.abs(widen(anchor) - widen(other)), axes, forward_mode=True)
         return length(anchor, axes, norm_degree, eps, other).squeeze(axes)
 
     return restore(jnp.maximum(distance(positive) - distance(negative) + margin, 0))

@@ -62,8 +62,8 @@ def linear_softmax_cross_entropy(
       z_loss: Adds `z_loss * logsumexp(logits)**2` to each loss, which keeps the logits in range.
       soft_cap: Replaces the logits by `soft_cap * tanh(logits / soft_cap)`.
       chunk_size: The most tokens to take at a time. Fewer save memory, and more fill a large
-        accelerator. By default it is a sixteenth of them, within 128 to 1,024 for each device,
-        and more if the classes are few.
+        accelerator. By default it is 128 to 1,024 for each device, by the sizes of the batch and
+        the kernel, and more if the classes are few.
       precision: That of the products, as for `jnp.matmul`.
 
     Returns:
@@ -95,8 +95,9 @@ def linear_softmax_cross_entropy(
         weights = jnp.where(labels >= 0, jnp.broadcast_to(weights, labels.shape), 0)
         if reduction is None:
             return times(weights, in_chunks(plan, inputs, labels, None))
-        total = in_chunks(plan, inputs, labels, weights)
-        return total / nonzero(weights.sum()) if reduction == "mean" else total
+        if reduction == "mean":  # Dividing the sum would cost a pass over the gradients.
+            weights /= nonzero(weights.sum())
+        return in_chunks(plan, inputs, labels, weights)
 
     weights = jnp.asarray(1 if weights is None else weights, dtypes.wide(dtype))
     like = jnp.zeros(()) if reduction else x[..., 0]
