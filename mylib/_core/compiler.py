@@ -20,6 +20,6 @@ def computed_once(x: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier(x / jnp.where(jnp.isnan(x), x, 1))
 
 
-def widened_apart(x: jax.Array, use: int = 0) -> jax.Array:
+def widen_for_reduction(x: jax.Array, use: int = 0) -> jax.Array:
     """`widen(x)` for one reduction. XLA would store a cast that another `use` shared."""
     return dtypes.widen(jax.lax.optimization_barrier((x, use))[0] if dtypes.is_half(x) else x)

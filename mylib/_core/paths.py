@@ -18,7 +18,7 @@ def is_none(node: Any) -> bool:
     return node is None
 
 
-def is_hollow(node: Any) -> bool:
+def is_placeholder(node: Any) -> bool:
     """Whether a node is None, or a `MaskedNode` from any library."""
     return node is None or (isinstance(node, tuple) and not node)
 
@@ -36,11 +36,11 @@ def flatten(tree: Tree, keep: Callable[[Any], bool] = is_none) -> tuple[list[Any
 
 
 def flatten_by_name(tree: Tree) -> tuple[dict[str, int], list[Any], PyTreeDef]:
-    """As `flatten`, keeping all hollow places, and first the index of each other leaf by name."""
-    found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_hollow)
+    """As `flatten`, keeping all placeholders, and first the index of each other leaf by name."""
+    found, structure = jax.tree.flatten_with_path(tree, is_leaf=is_placeholder)
     index: dict[str, int] = {}
     for i, (path, leaf) in enumerate(found):
-        if not is_hollow(leaf) and index.setdefault(name_of(path), i) != i:
+        if not is_placeholder(leaf) and index.setdefault(name_of(path), i) != i:
             raise ValueError(f"Two leaves have the path {name_of(path)!r}. Rename one of them.")
     return index, [leaf for _, leaf in found], structure
 

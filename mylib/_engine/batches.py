@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import dtypes, meshes
+from mylib._core import dtypes, meshes, turns
 from mylib._core.compiler import computed_once
 from mylib._core.types import Tree
-from mylib._engine import stacks, turns
+from mylib._engine import stacks
 from mylib._engine.slots import load, store
 from mylib._engine.views import View
 

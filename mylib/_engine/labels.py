@@ -140,7 +140,7 @@ def _group(
     unused = dict(zip(paths.paths_of(label_structure), values, strict=True))
 
     def ends_here(path: KeyPath, node: Any) -> bool:
-        return paths.plain(path) in unused or paths.is_hollow(node)
+        return paths.plain(path) in unused or paths.is_placeholder(node)
 
     parts, structure = jax.tree.flatten_with_path(
         tree_structure.unflatten([...] * tree_structure.num_leaves),
@@ -148,12 +148,12 @@ def _group(
         is_leaf_takes_path=True,
     )
     labels: list[Hashable] = []
-    hollow, unlabelled = set(), []
+    empty, unlabelled = set(), []
     for key_path, node in parts:
         path = paths.plain(key_path)
         label = unused.pop(path if path in unused else (*path, "value"), None)
-        if paths.is_hollow(node):
-            hollow.add(path)
+        if paths.is_placeholder(node):
+            empty.add(path)
         elif label is None:
             unlabelled.append(path)
         elif label not in allowed and type(label) not in allowed:
@@ -161,7 +161,7 @@ def _group(
                 f"{name} has {label!r} at {paths.show(path)}. Use one of {list(allowed)}."
             )
         labels.append(label)
-    strays = [p for p in unused if not any(p[:depth] in hollow for depth in range(len(p)))]
+    strays = [p for p in unused if not any(p[:depth] in empty for depth in range(len(p)))]
     problems = [f"has an entry at {paths.show(p)}, where there is no parameter" for p in strays[:1]]
     problems += [f"has no entry for the parameter {paths.show(p)}" for p in unlabelled[:1]]
     if problems:

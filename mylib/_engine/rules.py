@@ -213,7 +213,7 @@ def _step(
     params: Params,
     extra: Extra,
 ) -> tuple[Updates, OptState]:
-    grads, structure = paths.flatten(updates, keep=paths.is_hollow)
+    grads, structure = paths.flatten(updates, keep=paths.is_placeholder)
     stored = {name: _stored(updates, state, name, form) for name, form in plan.slots}
     active = _active_leaves(plan, structure, grads, stored)
     seen = {name: load(getattr(state, name), np.dtype(np.float32), "free") for name in plan.shared}
@@ -271,7 +271,7 @@ def _stored(updates: Updates, state: OptState, name: str, form: Form) -> list[An
     field = getattr(state, name)
     if form == "free":
         updates, field = unbox((updates, field))
-    structure = paths.flatten(updates, keep=paths.is_hollow)[1]
+    structure = paths.flatten(updates, keep=paths.is_placeholder)[1]
     return paths.align(structure, field, names=("updates", f"state.{name}"), remedy=MIGRATE)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mylib._core import dtypes
-from mylib._core.compiler import DROPS_NAN, widened_apart
+from mylib._core.compiler import DROPS_NAN, widen_for_reduction
 from mylib._core.moments import abs_square
 from mylib.linalg import _axes
 from mylib.linalg._axes import Axes, Axis, Shape
@@ -27,11 +27,13 @@ def _value(x: jax.Array, which: _Extremum, mask: None) -> jax.Array:
 
     def with_nan_restored() -> jax.Array:
         # A sum of squares is NaN only if an entry is, and is much faster than `any(isnan(x))`.
-        squares = jnp.sum(abs_square(widened_apart(x)), which.axes, keepdims=True)
+        squares = jnp.sum(abs_square(widen_for_reduction(x)), which.axes, keepdims=True)
         return jnp.where(jnp.isnan(squares), jnp.nan, best)
 
     def only_if_needed() -> jax.Array:
-        return jax.lax.cond(jnp.isnan(jnp.sum(widened_apart(x))), with_nan_restored, lambda: best)
+        return jax.lax.cond(
+            jnp.isnan(jnp.sum(widen_for_reduction(x))), with_nan_restored, lambda: best
+        )
 
     # A sum down columns is much slower than a sum of everything.
     guarded = with_nan_restored if x.ndim - 1 in which.axes else only_if_needed

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from mylib._core import dtypes, meshes
+from mylib._core import dtypes, meshes, turns
 from mylib._core.types import Tree
 from mylib.losses._operands import times
 
@@ -169,10 +169,7 @@ def _delayed(dx: jax.Array) -> jax.Array:
 
     A CPU would otherwise keep that kernel's gradient and update throughout their backward pass.
     """
-    size = jnp.abs(jax.lax.stop_gradient(dx)[0, 0, 0])
-    for _ in range(8):
-        size = jax.lax.while_loop(lambda x: x < 0, jnp.negative, size)
-    return jnp.where(size < 0, 0, dx)
+    return turns.after(turns.consumed(dx, waits=8), dx)
 
 
 def _backward(plan: Plan, saved: tuple, cotangent: jax.Array) -> tuple:

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from mylib._core.arrays import nonzero
-from mylib._core.compiler import widened_apart
+from mylib._core.compiler import widen_for_reduction
 from mylib._core.dtypes import widen
 from mylib.linalg._axes import Axes
 from mylib.linalg._exponentials import (
@@ -46,7 +46,7 @@ def _split(x: jax.Array, index: jax.Array, mask: jax.Array | None) -> _Split:
         others = jnp.minimum(gaps, terms).sum(-1, keepdims=True)
     else:
         others = terms.sum(-1, keepdims=True, where=_classes(x, index.dtype) != index)
-    chosen = jnp.take_along_axis(widened_apart(x), index, axis=-1, mode="clip")
+    chosen = jnp.take_along_axis(widen_for_reduction(x), index, axis=-1, mode="clip")
     return _Split(shift(chosen, peak), terms, others, others + exponentials(chosen, peak))
 
 
@@ -78,7 +78,7 @@ def weighted_log_softmax(
     peak = peak_of(x, axes)
     shifted = shift(x, peak)
     terms = jnp.where((weights != 0) | (shifted != -jnp.inf), widen(weights) * shifted, 0)
-    weight = jnp.sum(widened_apart(weights), axes)
+    weight = jnp.sum(widen_for_reduction(weights), axes)
     return jnp.sum(terms, axes) - weight * log_total(x, peak, axes).squeeze(axes)
 
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from mylib._core import checks
 from mylib._core.arrays import compiled, nonzero
-from mylib._core.compiler import widened_apart
+from mylib._core.compiler import widen_for_reduction
 from mylib._core.dtypes import wide, widen
 from mylib._core.types import Scalar
 from mylib.linalg._axes import Axes
@@ -129,7 +129,7 @@ def _poly_value(
     axes: Axes, x: jax.Array, y: jax.Array, epsilon: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
     # `sum(y * (1 - p))` goes by predicted class, as `1 - p` would cancel for a confident one.
-    others = widened_apart(y).sum(axes, keepdims=True) - widen(y)
+    others = widen_for_reduction(y).sum(axes, keepdims=True) - widen(y)
     missed = jnp.sum(SOFTMAX(x, axes, True, mask) * others, axes)
     return epsilon * missed - weighted_log_softmax(axes, x, y, mask)
 

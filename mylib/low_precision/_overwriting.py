@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 import jax
 import jax.numpy as jnp
 
-from mylib._core import paths
+from mylib._core import paths, turns
 from mylib._core.types import OptState, Params, Updates
-from mylib._engine import ownership, turns
+from mylib._engine import ownership
 from mylib.low_precision._derivatives import instead_of
 
 _GROUPS = 8

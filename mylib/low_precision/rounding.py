@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mylib._core import checks, dtypes, paths
+from mylib._core import checks, dtypes, paths, turns
 from mylib._core.compiler import computed_once
 from mylib._core.types import (
     GradientTransformation,
@@ -20,7 +20,7 @@ from mylib._core.types import (
     Params,
     Updates,
 )
-from mylib._engine import Extra, census, random_key, turns, wrapper
+from mylib._engine import Extra, census, random_key, wrapper
 from mylib._engine.execution import Step
 from mylib.low_precision._derivatives import instead_of
 from mylib.low_precision._noise import bits_like
@@ -128,8 +128,8 @@ def _is_half(leaf: Any) -> bool:
 
 def _half_leaves(name: str, updates: Updates, params: Params) -> tuple[list, Any, dict[int, Any]]:
     """The updates, their structure, and by index each half-precision weight that has one."""
-    leaves, structure = paths.flatten(updates, keep=paths.is_hollow)
-    if params is None and not all(map(paths.is_hollow, leaves)):
+    leaves, structure = paths.flatten(updates, keep=paths.is_placeholder)
+    if params is None and not all(map(paths.is_placeholder, leaves)):
         raise ValueError(f"{name} needs the parameters. Call update(grads, state, params).")
     weights = enumerate(structure.flatten_up_to(params) if params is not None else [])
     return leaves, structure, {i: w for i, w in weights if _is_half(w) and leaves[i] is not None}

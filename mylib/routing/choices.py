@@ -121,7 +121,7 @@ def _as_role(choice: Any) -> Role:
 
 def require_effect(routing: Hashable, model: Params) -> None:
     """Refuses a pattern that decides nothing, which is a slip of the pen or of the order."""
-    places = jax.tree.leaves_with_path(model, paths.is_hollow)
+    places = jax.tree.leaves_with_path(model, paths.is_placeholder)
     is_masked = any(hasattr(node, "_fields") for _, node in places)
     if not isinstance(routing, Patterns) or is_masked or not jax.tree.leaves(model):
         return  # Another library's mask may be hiding what a pattern is for.

@@ -126,8 +126,8 @@ def gaps_in(params: Params) -> list[Leaf]:
     """The places where a mask has taken out a weight or a subtree. They have no shapes."""
     gaps = (
         (paths.name_of(path), node)
-        for path, node in jax.tree.leaves_with_path(params, paths.is_hollow)
-        if paths.is_hollow(node)
+        for path, node in jax.tree.leaves_with_path(params, paths.is_placeholder)
+        if paths.is_placeholder(node)
     )
     # Equinox leaves None for a filtered weight, but also for a function or a missing bias.
     return [

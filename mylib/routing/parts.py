@@ -66,7 +66,7 @@ def parts_in(
     if moments[label] is None:
         moments[label] = parts.select(updates, label)
     # The state shows the tree as `init` saw it, whereas some gradients may be None.
-    model = jax.tree.map(_first_present, *moments.values(), is_leaf=paths.is_hollow)
+    model = jax.tree.map(_first_present, *moments.values(), is_leaf=paths.is_placeholder)
     views = _views(*signature(model), names, recorded, choices.resolved(routing, model))
     return parts, dict(zip((label, TABLES), views, strict=True))
 
@@ -82,7 +82,7 @@ def _read(structure: PyTreeDef, types: tuple, label: str) -> tuple[Parts, tuple,
         name: key
         for key, moment in moments.items()
         for name, node in _by_name(moment).items()
-        if not paths.is_hollow(node)
+        if not paths.is_placeholder(node)
     }
     gaps = {name: node for name, node in places.items() if stored.has_record(node)}
     names = tuple(frozenset(n for n in keys if keys[n] == key) for key in (label, TABLES))
@@ -101,12 +101,12 @@ def _views(
 
 
 def _by_name(tree: Params) -> dict[str, Any]:
-    found = jax.tree.leaves_with_path(tree, paths.is_hollow)
+    found = jax.tree.leaves_with_path(tree, paths.is_placeholder)
     return {paths.name_of(path): node for path, node in found}
 
 
 def _first_present(*nodes: Any) -> Any:
-    return next((node for node in nodes if not paths.is_hollow(node)), nodes[0])
+    return next((node for node in nodes if not paths.is_placeholder(node)), nodes[0])
 
 
 def _momentum(state: OptState) -> Params:
@@ -118,7 +118,9 @@ def _momentum(state: OptState) -> Params:
 
 def _require_same_parameters(given: Mapping[str, Any], places: Mapping[str, Any]) -> None:
     new = [name for name, x in given.items() if name not in places and dtypes.is_inexact(x)]
-    skipped = tuple(f"{name}/" if name else "" for name, x in given.items() if paths.is_hollow(x))
+    skipped = tuple(
+        f"{name}/" if name else "" for name, x in given.items() if paths.is_placeholder(x)
+    )
     gone = [x for x in places if x not in given and x and not x.startswith(skipped)]
     problems = [f"has nothing for the parameter {name!r}" for name in new[:1]]
     problems += [f"has {name!r}, which is not among the gradients" for name in gone[:1]]

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mylib._core import checks, dtypes
-from mylib._core.compiler import widened_apart
+from mylib._core.compiler import widen_for_reduction
 from mylib._core.types import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -180,5 +180,5 @@ def _is_finite(x: jax.Array) -> jax.Array:
     if x.dtype == jnp.float16:
         return jnp.isfinite(x).all()
     # A difference is finite if its entry is. For these dtypes XLA stores the flags of `isfinite`.
-    wide = widened_apart(x, use=1)
+    wide = widen_for_reduction(x, use=1)
     return jnp.isfinite(jnp.sum(wide - wide))

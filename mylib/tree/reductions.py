@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from mylib._core import collectives, dtypes, norms, paths
-from mylib._core.compiler import DROPS_NAN, widened_apart
+from mylib._core.compiler import DROPS_NAN, widen_for_reduction
 from mylib._core.types import Tree
 
 
@@ -67,7 +67,7 @@ def _vdot(xs: list[jax.Array], ys: list[jax.Array]) -> jax.Array:
     dtype = dtypes.wide(*(leaf.dtype for leaf in xs + ys))
 
     def cast(x: jax.Array) -> jax.Array:
-        return dtypes.cast(widened_apart(x) if dtypes.is_half(x) else x, dtype)
+        return dtypes.cast(widen_for_reduction(x) if dtypes.is_half(x) else x, dtype)
 
     parts = [jnp.sum(jnp.conj(cast(x)) * cast(y)) for x, y in zip(xs, ys, strict=True)]
     return jnp.array(parts, dtype).sum()

@@ -20,7 +20,7 @@ class Moving:
     """The places where the updates hold floating-point numbers."""
 
     def __init__(self, owner: str, updates: Updates) -> None:
-        leaves, self.structure = paths.flatten(updates, keep=paths.is_hollow)
+        leaves, self.structure = paths.flatten(updates, keep=paths.is_placeholder)
         self.shapes = {i: jnp.shape(x) for i, x in enumerate(leaves) if dtypes.is_inexact(x)}
         self.owner = owner
 

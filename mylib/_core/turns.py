@@ -22,9 +22,9 @@ def finished(result: jax.Array) -> jax.Array:
     return ~(jax.lax.while_loop(lambda x: x < 0, jnp.negative, entry) < 0)
 
 
-def consumed(result: jax.Array) -> jax.Array:
+def consumed(result: jax.Array, waits: int = _WAITS) -> jax.Array:
     """As `finished`, but later than the readers of `result` that themselves wait for `finished`."""
-    for _ in range(_WAITS):
+    for _ in range(waits):
         result = finished(result).astype(jnp.float32)
     return result > 0
 
