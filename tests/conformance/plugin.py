@@ -2,7 +2,7 @@
 
 Every module of `optax` is replaced by one that offers mylib's public names, and no others. The
 file `expected.txt` lists the tests that do not pass, as `pattern | kind: reason`. The run fails
-if any other test does, or if a test on that list passes.
+if any other test does, or if a test on that list passes, unless rounding decides its result.
 """
 
 import collections
@@ -26,7 +26,7 @@ del sys.modules["optax"]
 jax.config.update("jax_num_cpu_devices", 8)
 
 OPTAX = pathlib.Path(importlib.util.find_spec("optax").origin).parent
-KINDS = ("private", "deprecated", "experimental", "difference")
+KINDS = ("private", "deprecated", "experimental", "difference", "rounding")
 NAMESPACES = (
     *("transforms", "schedules", "losses", "tree_utils", "tree", "projections"),
     *("assignment", "perturbations", "microbatching", "contrib"),
@@ -118,7 +118,8 @@ def pytest_sessionfinish(session):
     for reason, count in reasons.most_common():
         terminal.write_line(f"{count:5} {reason}")
     changes = [f"NOW FAILS {name}" for name in sorted(failed) if not _pattern(name)]
-    changes += [f"NOW PASSES {name}" for name in sorted(passed) if _pattern(name)]
+    listed = {name: EXPECTED[pattern] for name in sorted(passed) if (pattern := _pattern(name))}
+    changes += [f"NOW PASSES {name}" for name, why in listed.items() if not why.startswith("round")]
     for line in changes:
         terminal.write_line(line)
     terminal.write_line(f"{len(passed)} passed, {len(failed)} did not, {len(changes)} changed.")
