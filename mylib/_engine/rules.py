@@ -354,7 +354,10 @@ def _beside(
     if tree is ...:
         return [None] * len(active)
     if tree is None and active:
-        raise ValueError(f"{plan.name} needs the parameters. Call update(grads, state, params).")
+        raise ValueError(
+            f"{plan.name} needs the parameters, but params is None. "
+            "Call update(grads, state, params)."
+        )
     leaves = paths.align(structure, tree, names=("updates", name)) if active else []
     pairs = ((i, grad, leaves[i]) for i, grad in zip(active, grads, strict=True))
     paths.require_shapes(structure, pairs, (plan.gradient, name))
