@@ -19,6 +19,7 @@ class Decay(NamedTuple):
     debias: jax.Array  # 1 / (1 - b**t)
     root_debias: jax.Array
     next_debias: jax.Array  # 1 / (1 - b**(t + 1))
+    b: jax.Array | None = None  # Known only if it is so far from 1 that rounding it does no harm.
 
 
 def decay_at(weight: jax.Array, step: jax.Array | None) -> Decay:
@@ -61,6 +62,8 @@ def largest_gradient(dtype: np.dtype, headroom: int = 4) -> float:
 
 def ema(average: jax.Array, x: jax.Array, decay: Decay) -> jax.Array:
     """`b * average + (1 - b) * x`."""
+    if decay.b is not None:
+        return decay.b * average + decay.weight * x
     # In two parts, as a rounded `b` has lost digits of `1 - b`. `average - (1 - b) * average` would
     # stop falling where the product underflows, and a rule that normalises it would never rest.
     b = 1 - decay.weight

@@ -15,14 +15,19 @@ from mylib._core.types import Scalar, ScalarOrSchedule, Schedule
 
 Options: TypeAlias = tuple[tuple[str, Any], ...]
 
+# Up to this decay, rounding it to float32 changes `1 - b` by less than a millionth.
+_FAR_FROM_ONE = 0.96
+
 
 class _Average(NamedTuple):
     weight: Any
+    b: float | None
 
 
 def average(decay: Scalar) -> _Average:
     """Marks the decay of a running average. The rule gets it as a `Decay` for the current step."""
-    return _Average(1 - (decay if isinstance(decay, jax.Array | float) else np.float64(decay)))
+    b = float(decay) if isinstance(decay, int | float) and decay <= _FAR_FROM_ONE else None
+    return _Average(1 - (decay if isinstance(decay, jax.Array | float) else np.float64(decay)), b)
 
 
 def unless_zero(value: Scalar) -> Scalar | None:
@@ -59,7 +64,9 @@ def at_step(numbers: dict[str, Any], step: jax.Array | None) -> dict[str, Any]:
     """Works out each scalar once for the whole tree, in the best precision that is enabled."""
     numbers = jax.tree.map(lambda x: dtypes.cast(jnp.asarray(x), jnp.result_type(float)), numbers)
     return {
-        name: decay_at(value.weight, step) if isinstance(value, _Average) else value
+        name: decay_at(value.weight, step)._replace(b=value.b)
+        if isinstance(value, _Average)
+        else value
         for name, value in numbers.items()
     }
 
