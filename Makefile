@@ -38,7 +38,7 @@ bench-solvers: $(VENV)/has-bench-solvers
 # Flax cannot follow JAX to its newest release, so these are the tests that need no framework.
 test-newest-jax: $(NEWEST)/bin/pip
 	$(NEWEST)/bin/pip install -q --upgrade -e '.[contract]' jax jaxlib
-	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/optimizers tests/linalg \
+	$(NEWEST)/bin/python -m pytest -n logical --maxprocesses 8 -q tests/contract tests/engine tests/optimizers tests/linalg \
 		tests/low_precision tests/routing tests/scaling/test_meshes.py tests/test_large_inputs.py $(ARGS)
 
 # Libraries whose models or training loops use mylib. They bring many packages of their own.

@@ -37,7 +37,7 @@ def adamw() -> Results:
         label = f"Clip + AdamW, not jitted, {size}"
         yield Comparison("AdamW", label, timing.medians(calls), 5 if size == MANY else 1)
     yield _jitted("Clip + AdamW in bfloat16", clipped, LARGE, jnp.bfloat16, 1)
-    yield _first_call(MANY, True, 1.5)
+    yield _first_call(MANY, True, 2)
     yield _first_call(LARGE, True, 1)
     yield _first_call(MANY, False, 1)
     yield _training(Transformer(), 16)

@@ -27,7 +27,7 @@ def find_roles(loss: Callable[..., Any], params: Params, /, *args: Any, **kwargs
     Args:
       loss: A function that JAX can trace. It may return anything, such as a loss and its metrics.
       params: The parameters, as arrays or as a `jax.ShapeDtypeStruct` for each.
-      *args: More arguments for `loss`. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
+      *args: More arguments for `loss`. Each array or `jax.ShapeDtypeStruct` is traced; anything
         else is passed as it is.
       **kwargs: Keyword arguments for `loss`, which are treated likewise.
 
