@@ -149,7 +149,9 @@ def _run_group(
             for i, view in enumerate(views)
             if view.name in old
         }
-    placed = jax.tree.map(meshes.placed_like, (store(new, old), new_factors), (old, factors))
+    # The update stays wide, for the outermost transformation to round.
+    new = {name: store(x, old[name]) | {"grad": x["grad"]} for name, x in new.items()}
+    placed = jax.tree.map(meshes.placed_like, (new, new_factors), (old, factors))
     return placed[0], placed[1], results["grad"]
 
 

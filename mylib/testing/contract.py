@@ -104,9 +104,9 @@ def _stack(trees: list[Tree]) -> Tree:
 def mixed_precision(tx: _Tx, variant: _Variant = jax.jit) -> None:
     """A float32 leaf and a float64 leaf each keep their dtype, and the state keeps its types."""
     with jax.enable_x64():
-        params = {"b": jnp.asarray(normal(3)), "w": jnp.asarray(normal((4, 3), np.float64))}
+        params, grads = ({**random_tree(i), "w": random_tree(i, np.float64)["w"]} for i in (0, 1))
         state = variant(tx.init)(params)
-        updates, new_state = variant(tx.update)(params, state, params)
+        updates, new_state = variant(tx.update)(grads, state, params)
         for later in (state, new_state):
             assert_same(types(later), types(tx.init(params)), "The state's types")
         for like_params in (updates, variant(apply_updates)(params, updates)):
@@ -114,7 +114,7 @@ def mixed_precision(tx: _Tx, variant: _Variant = jax.jit) -> None:
         for key, param in params.items():
             for leaf in _floats(state, key):
                 assert_same(leaf.dtype, param.dtype, f"The dtype of the state for {key!r}")
-        assert_close(updates, tx.update(params, tx.init(params), params)[0], 1e-6)
+        assert_close(updates, tx.update(grads, tx.init(params), params)[0], 1e-6)
 
 
 def _half_steps(tx: _Tx, variant: _Variant) -> Iterator[tuple[Params, Updates, Updates, OptState]]:

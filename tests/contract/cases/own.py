@@ -28,6 +28,4 @@ _ROUNDS = {
 EXEMPT = {
     "compensated": _ROUNDS,
     "stochastically_rounded": _ROUNDS,
-    "kl_soap": {"meta_gradient": "The bases are constants."},
-    "soap": {"meta_gradient": "The bases are constants."},
 }
