@@ -4,7 +4,7 @@ The square of a float32 gradient above 2e19 does not fit in float32. So a rule t
 sees `saturated` gradients, in all of its moments alike, and their ratio keeps about its size.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ class Decay(NamedTuple):
     debias: jax.Array  # 1 / (1 - b**t)
     root_debias: jax.Array
     next_debias: jax.Array  # 1 / (1 - b**(t + 1))
-    b: jax.Array | None = None  # Known only if it is so far from 1 that rounding it does no harm.
+    b: Any = None  # Known only if it is so far from 1 that rounding it does no harm.
 
 
 def decay_at(weight: jax.Array, step: jax.Array | None) -> Decay:
