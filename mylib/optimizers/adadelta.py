@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from mylib._core import checks
+from mylib._core.compiler import computed_once
 from mylib._core.moments import Decay, ema_of_square, root
 from mylib._core.types import (
     GradientTransformationExtraArgs,
@@ -28,7 +29,8 @@ def _scale_by_adadelta(
     grad: jax.Array, state: ScaleByAdaDeltaState, param: None, *, rho: Decay, eps: jax.Array
 ) -> tuple[jax.Array, dict]:
     e_g = ema_of_square(state.e_g, grad, rho)
-    update = grad * root(state.e_x, eps) / root(e_g, eps)
+    # Stored, or XLA would copy the old `e_x` to work the update out twice.
+    update = computed_once(grad * root(state.e_x, eps) / root(e_g, eps))
     return update, dict(e_g=e_g, e_x=ema_of_square(state.e_x, update, rho))
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mylib._core import checks, dtypes, paths
 from mylib._core.norms import Axes, Scaled, scaled_norm
+from mylib._core.rescue import with_rescue
 from mylib._core.types import EmptyState, GradientTransformationExtraArgs, Params, Scalar, Updates
 from mylib._engine import Extra, each, leafwise, treewise, wrapper
 from mylib._engine.rules import reported
@@ -90,8 +91,14 @@ def _centralize(
 @functools.partial(jax.jit, static_argnums=1)
 def _less_mean(grad: jax.Array, axes: Axes) -> jax.Array:
     count = math.prod(grad.shape[axis] for axis in axes)
-    # A layer with one input would be left with no gradient. The sum of shares cannot overflow.
-    return grad if count == 1 else grad - jnp.sum(grad * (1 / count), axes, keepdims=True)
+    if count == 1:  # A layer with one input would be left with no gradient.
+        return grad
+
+    def sum_of_shares() -> jax.Array:
+        return jnp.sum(grad * (1 / count), axes, keepdims=True)
+
+    mean = jnp.mean(grad, axes, keepdims=True)
+    return grad - with_rescue(jnp.isfinite(mean).all(), mean, sum_of_shares, grad.size)
 
 
 def centralize(*, axis: int | Sequence[int] | None = None) -> GradientTransformationExtraArgs:
